@@ -6,9 +6,10 @@ assignment then places them, which gives a `Program`. The launcher and the Trito
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from hlo.passes.memory.place import ALIGNMENT as ALIGNMENT
 from hlo.passes.memory.place import Place as Place
@@ -80,8 +81,12 @@ class Matrix:
 
 @dataclass(frozen=True)
 class MatmulCode:
-    """A call to cuBLASLt, which only tuning chooses. The arguments are left, right, the result and a workspace."""
+    """A call to cuBLASLt, which only tuning chooses.
 
+    The arguments are left, right, a bias and an addend if it has them, the result and a workspace.
+    """
+
+    library: ClassVar[str] = "cublasLt"
     name: str
     arguments: tuple[Argument, ...]
     matrices: tuple[Matrix, Matrix, Matrix]  # the result is not transposed
@@ -89,6 +94,8 @@ class MatmulCode:
     tf32: bool
     workspace_bytes: int
     choice: int = 0  # which of the library's suggested algorithms
+    has_bias: bool = False  # one value for each column
+    has_addend: bool = False  # which lies like the result
 
     @property
     def programs(self) -> int:
@@ -101,7 +108,35 @@ class MatmulCode:
         return f"# cublasLtMatmul: {self.batches} of {self.matrices[0]} times {self.matrices[1]}\n"
 
 
-Code = TritonCode | CCode | MatmulCode
+@dataclass(frozen=True)
+class ConvolutionCode:
+    """A call to cuDNN, which only tuning chooses, in the terms of `hlo.convolutions`.
+
+    The arguments are the image, the filters, the output and a workspace. It computes whichever of the three is written.
+    """
+
+    library: ClassVar[str] = "cudnn"
+    name: str
+    arguments: tuple[Argument, ...]
+    dims: tuple[tuple[int, ...], ...]  # of the three arrays. The second dimension, the channels, is minor in memory
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: tuple[int, ...]  # at both ends
+    workspace_bytes: int
+    choice: int = 0  # which of the library's suggested engines
+
+    @property
+    def programs(self) -> int:
+        """An estimate, as the library picks its own grid."""
+        return -(-math.prod(self.dims[2]) // 4096)
+
+    @property
+    def source(self) -> str:
+        return f"# cuDNN convolution: image {self.dims[0]}, filters {self.dims[1]}, output {self.dims[2]}\n"
+
+
+LibraryCode = MatmulCode | ConvolutionCode
+Code = TritonCode | CCode | LibraryCode
 
 
 @dataclass(frozen=True)

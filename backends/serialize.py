@@ -21,7 +21,7 @@ from hlo.backends import cache
 from hlo.backends import program as program_types
 from hlo.backends.compile import compile_text, options_for, resolve_backend
 from hlo.backends.executable import Executable, Signature, Source
-from hlo.backends.program import CCode, Code, MatmulCode, TritonCode
+from hlo.backends.program import CCode, Code, LibraryCode, TritonCode
 from hlo.errors import ArgumentError
 from hlo.ir import Alias
 from hlo.passes.options import Options
@@ -80,10 +80,10 @@ def restore(data: bytes, options: Options) -> Executable | None:
     header, blobs = cache.unpack(_checked_body(data))
     decoder = _Decoder(header["codes"], blobs)
     signature, program = decoder.decode(header["contents"])
-    if program and any(isinstance(code, MatmulCode) for code in program.codes):
-        from hlo.backends.launcher.cublas import library_path
+    if libraries := {code.library for code in (program.codes if program else ()) if isinstance(code, LibraryCode)}:
+        from hlo.backends.launcher import vendor
 
-        if library_path() is None:
+        if not all(map(vendor.path, libraries)):
             return None
     executable = Executable(blobs[1].decode(), signature, header["backend"], options, program)
     executable.source = _source(header, blobs)

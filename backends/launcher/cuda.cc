@@ -4,6 +4,7 @@
 
 #include "call.h"
 #include "cublas.h"
+#include "cudnn.h"
 
 namespace hlo {
 namespace {
@@ -13,7 +14,7 @@ constexpr size_t kMostGraphs = 4;
 constexpr unsigned kDefaultSharedBytes = 48 * 1024;
 
 struct Node {
-  enum Kind { kCall, kWhile, kSwitch, kProduct };
+  enum Kind { kCall, kWhile, kSwitch, kLibraryCall };
 
   struct Graph {
     std::vector<Node> nodes;
@@ -22,7 +23,7 @@ struct Node {
   };
 
   Kind kind;
-  int64_t index;  // which call, condition or product
+  int64_t index;  // which call, condition or library call
   bool early;     // it may start before what it follows has ended
   std::vector<int64_t> follows;
   std::vector<Graph> bodies;
@@ -35,14 +36,26 @@ struct Node {
         bodies(in.list<Graph>()) {}
 };
 
+struct AnyLibraryCall {
+  std::string library;
+  std::unique_ptr<LibraryCall> call;
+
+  explicit AnyLibraryCall(Reader& in) : library(in.bytes()) {
+    if (library == "cudnn") {
+      call = std::make_unique<Convolution>(in);
+    } else {
+      call = std::make_unique<Product>(in);
+    }
+  }
+};
+
 struct Description {
   std::string constants;
   bool direct;
   size_t conditions;
   std::vector<Kernel> kernels;
   std::vector<Call> calls;
-  std::string cublas_path;
-  std::vector<Product> products;
+  std::vector<AnyLibraryCall> library_calls;
   Node::Graph main;
 
   explicit Description(Reader& in)
@@ -51,8 +64,7 @@ struct Description {
         conditions(in.word()),
         kernels(in.list<Kernel>()),
         calls(in.list<Call>()),
-        cublas_path(in.bytes()),
-        products(in.list<Product>()),
+        library_calls(in.list<AnyLibraryCall>()),
         main(in) {}
 };
 
@@ -62,8 +74,9 @@ class Loaded {
   Loaded(const Description& description, CUcontext context, CUstream stream)
       : description(description), context(context), constants(description.constants.size()) {
     for (const Kernel& kernel : description.kernels) load(kernel);
-    if (!description.products.empty()) cublas_ = std::make_unique<Cublas>(description.cublas_path);
-    for (const Product& product : description.products) products_.emplace_back(*cublas_, product);
+    for (const auto& [library, call] : description.library_calls) {
+      planned_.push_back(call->plan(libraries_.try_emplace(library, library, call->path).first->second));
+    }
     if (constants.address) {
       CUDA(cuMemcpyHtoDAsync, constants.address, description.constants.data(), description.constants.size(), stream);
       CUDA(cuStreamSynchronize, stream);  // later calls may be on other streams
@@ -84,7 +97,7 @@ class Loaded {
   }
 
   void launch(const Node& node, const Slots& slots, CUstream stream) {
-    if (node.kind == Node::kProduct) return products_[node.index].launch(slots, stream);
+    if (node.kind == Node::kLibraryCall) return planned_[node.index]->launch(slots, stream);
     CUDA_KERNEL_NODE_PARAMS kernel{};
     describe(kernel, description.calls[node.index], slots, {});
     CUlaunchAttribute early{};
@@ -95,15 +108,15 @@ class Loaded {
     CUDA(cuLaunchKernelEx, &config, kernel.func, kernel.kernelParams, nullptr);
   }
 
-  // The kernels that the library launches for a product.
-  Owned<CUgraph> capture(int64_t product, const Slots& slots) {
+  // The kernels that a library launches for one call.
+  Owned<CUgraph> capture(int64_t index, const Slots& slots) {
     CUstream stream;
     CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
     Owned<CUstream> owned(stream, DRIVER(cuStreamDestroy));
     CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
     std::exception_ptr failure;
     try {
-      products_[product].launch(slots, stream);
+      planned_[index]->launch(slots, stream);
     } catch (...) {
       failure = std::current_exception();
     }
@@ -134,8 +147,8 @@ class Loaded {
 
   std::vector<Owned<CUmodule>> modules_;
   std::vector<CUfunction> functions_;
-  std::unique_ptr<Cublas> cublas_;
-  std::vector<PlannedProduct> products_;
+  std::map<std::string, Library> libraries_;
+  std::vector<std::unique_ptr<PlannedCall>> planned_;
   ParameterValues values_;
 };
 
@@ -167,9 +180,9 @@ class Instance {
       loaded_.describe(parameters, *call, after, conditions_);
       CUDA(cuGraphExecKernelNodeSetParams, executable_.get(), node, &parameters);
     }
-    for (auto [node, product] : product_nodes_) {
-      if (!loaded_.description.products[product].moved(slots_, after)) continue;
-      CUDA(cuGraphExecChildGraphNodeSetParams, executable_.get(), node, loaded_.capture(product, after).get());
+    for (auto [node, index] : library_nodes_) {
+      if (!loaded_.description.library_calls[index].call->moved(slots_, after)) continue;
+      CUDA(cuGraphExecChildGraphNodeSetParams, executable_.get(), node, loaded_.capture(index, after).get());
     }
     slots_ = std::move(after);
   }
@@ -191,9 +204,9 @@ class Instance {
     for (const Node& node : plan.nodes) {
       std::vector<CUgraphNode> follows;
       for (int64_t index : node.follows) follows.push_back(added[index]);
-      added.push_back(node.kind == Node::kCall      ? add_call(graph, node, follows)
-                      : node.kind == Node::kProduct ? add_product(graph, node, follows)
-                                                    : add_control(graph, node, follows));
+      added.push_back(node.kind == Node::kCall          ? add_call(graph, node, follows)
+                      : node.kind == Node::kLibraryCall ? add_library_call(graph, node, follows)
+                                                        : add_control(graph, node, follows));
     }
   }
 
@@ -212,11 +225,11 @@ class Instance {
     return added;
   }
 
-  CUgraphNode add_product(CUgraph graph, const Node& node, const std::vector<CUgraphNode>& follows) {
+  CUgraphNode add_library_call(CUgraph graph, const Node& node, const std::vector<CUgraphNode>& follows) {
     CUgraphNode added;
     Owned<CUgraph> child = loaded_.capture(node.index, slots_);
     CUDA(cuGraphAddChildGraphNode, &added, graph, follows.data(), follows.size(), child.get());
-    product_nodes_.emplace_back(added, node.index);
+    library_nodes_.emplace_back(added, node.index);
     return added;
   }
 
@@ -238,7 +251,7 @@ class Instance {
   std::vector<CUgraphConditionalHandle> conditions_;
   Slots slots_;
   std::vector<std::pair<CUgraphNode, const Call*>> kernel_nodes_;
-  std::vector<std::pair<CUgraphNode, int64_t>> product_nodes_;
+  std::vector<std::pair<CUgraphNode, int64_t>> library_nodes_;
   Owned<CUgraph> graph_{nullptr, DRIVER(cuGraphDestroy)};
   Owned<CUgraphExec> executable_{nullptr, DRIVER(cuGraphExecDestroy)};
 };

@@ -7,11 +7,11 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from hlo.backends.launcher import cublas
+from hlo.backends.launcher import vendor
 from hlo.backends.launcher.driver import Device
 from hlo.backends.launcher.graph import Control, Needs, Node, Planner, Steer
 from hlo.backends.launcher.wire import Writer
-from hlo.backends.program import Code, Launch, MatmulCode, Place, Program, TensorMap, TritonCode
+from hlo.backends.program import Code, Launch, LibraryCode, Place, Program, TensorMap, TritonCode
 from hlo.backends.triton.build import Binary, TensorMapFormat, build
 from hlo.errors import InternalError
 
@@ -25,7 +25,7 @@ class _NodeKind(IntEnum):
     CALL = 0
     WHILE = 1
     SWITCH = 2
-    PRODUCT = 3
+    LIBRARY_CALL = 3
 
 
 class _ParameterKind(IntEnum):
@@ -48,10 +48,10 @@ def describe(program: Program, device: Device) -> bytes:
     planner = Planner(program, device.target, {code: _needs(binary, device) for code, binary in binaries.items()})
     main = planner.plan(program.steps)
     distinct = {id(call): call for call in _calls(main)}.values()  # an unrolled loop repeats its calls
-    products = [call for call in distinct if isinstance(call, Launch) and isinstance(call.code, MatmulCode)]
+    library_calls = [call for call in distinct if isinstance(call, Launch) and isinstance(call.code, LibraryCode)]
     calls = [call for call in distinct if isinstance(call, Steer) or isinstance(call.code, TritonCode)]
     numbers = {id(call): (_NodeKind.CALL, number) for number, call in enumerate(calls)}
-    numbers |= {id(call): (_NodeKind.PRODUCT, number) for number, call in enumerate(products)}
+    numbers |= {id(call): (_NodeKind.LIBRARY_CALL, number) for number, call in enumerate(library_calls)}
     writer = _CallWriter(program, device, binaries)
     out = writer.out
 
@@ -67,8 +67,7 @@ def describe(program: Program, device: Device) -> bytes:
 
     out.word(not planner.conditions and len(main) <= DIRECT_LAUNCHES, planner.conditions)
     writer.write(calls)
-    cublas.write_library(out, needed=bool(products))
-    out.each(products, partial(cublas.write_product, out))
+    out.each(library_calls, partial(vendor.write_call, out))
     out.each(main, write_node)
     return out.finish()
 

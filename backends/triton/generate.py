@@ -40,7 +40,7 @@ def candidates(fusion: Instruction, options: Options) -> Iterator[FusionCode]:
         return
     kernel, seen = lower_fusion(fusion, strict=options.strict), set()
     for plan in _plans(kernel, options):
-        code = code_of(plan, kernel_name(fusion), options)
+        code = _code_of(plan, kernel_name(fusion), options)
         if code not in seen:
             seen.add(code)
             yield code
@@ -53,7 +53,12 @@ def _plans(kernel: Kernel, options: Options) -> Iterator[Plan]:
     return (vector.plans if is_vector else schedule.plans)(kernel, options.target)
 
 
-def code_of(plan: Plan, name: str, options: Options) -> FusionCode:
+def plain_code(kernel: Kernel, name: str, options: Options) -> FusionCode:
+    """The likeliest code for a kernel that has no matrix product."""
+    return _code_of(next(schedule.plans(kernel, options.target)), name, options)
+
+
+def _code_of(plan: Plan, name: str, options: Options) -> FusionCode:
     suffixes = ["_pack"] * plan.preparing + [""] + ["_combine"] * len(plan.stages)
     calls = (_call(stage, name + suffix, options) for stage, suffix in zip(plan.stages, suffixes))
     return FusionCode(tuple(calls), plan.scratch_bytes)
@@ -65,7 +70,7 @@ def _loop(fusion: Instruction, options: Options) -> FusionCode:
         _call(Stage(kernel.flat, loops.schedule_of(kernel, options.target)), name, options, partial(loops.emit, kernel))
     ]
     for total in kernel.sums:
-        calls += code_of(next(schedule.plans(total, options.target, packed=True)), f"{name}_sum", options).calls
+        calls += _code_of(next(schedule.plans(total, options.target, packed=True)), f"{name}_sum", options).calls
     return FusionCode(tuple(calls), kernel.scratch_bytes)
 
 

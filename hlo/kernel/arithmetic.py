@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlo.dtypes import F32, integer
+from hlo.dtypes import F32
 from hlo.indexing import Index
 from hlo.ir import Computation, Instruction
 from hlo.kernel.graph import Graph, is_narrow
@@ -40,19 +40,9 @@ def apply(graph: Graph, op: Instruction, operands: Sequence[Node], *, approximat
         return graph.compute(op.opcode, op.dtype, *operands)
     if attributes.get("order") == "TOTAL":  # widening may lose a NaN's sign
         return graph.compute(op.opcode, op.dtype, *operands, **attributes)
-    if attributes.get("order") == "TOTAL" and is_narrow(op.operands[0].dtype):
-        operands = [_total_order_key(graph, operand) for operand in operands]
     if approximate and op.opcode in _APPROXIMABLE:
         attributes["approximate"] = True
     return graph.compute(op.opcode, F32 if is_narrow(op.dtype) else op.dtype, *map(graph.widen, operands), **attributes)
-
-
-def _total_order_key(graph: Graph, x: Node) -> Node:
-    """An integer in the order of a narrow float's bits. Widening the float could lose the sign of a NaN."""
-    word = integer(x.dtype.bits, signed=True)
-    bits, last = graph.compute("bitcast-convert", word, x), word.bits - 1
-    sign = graph.compute("shift-right-arithmetic", word, bits, graph.constant(last, word))
-    return graph.compute("xor", word, bits, graph.compute("and", word, sign, graph.constant((1 << last) - 1, word)))
 
 
 def rounded(lowering: Lowering, op: Instruction, value: Node) -> Node:

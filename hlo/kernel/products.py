@@ -55,6 +55,12 @@ def group_count(convolution: Instruction) -> int:
     return int(attributes.get("feature_group_count", 1) * attributes.get("batch_group_count", 1))
 
 
+def is_fast(op: Instruction) -> bool:
+    """Whether a dot or a convolution asks for no more precision than the matrix units have."""
+    asked = set(op.attributes.get("operand_precision", ()))
+    return asked <= {"default"} and op.attributes.get("algorithm", "unset") in _FAST_ALGORITHMS
+
+
 def _precision(lowering: Lowering, op: Instruction, products: int) -> Literal["default", "high", "highest"]:
     asked = op.attributes.get("operand_precision", ())
     exact = "highest" in asked or op.attributes.get("algorithm", "unset") not in _FAST_ALGORITHMS

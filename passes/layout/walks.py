@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hlo.convolutions import as_layer
 from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, post_order
 from hlo.kernel.ir import Dot, Indirect, axes_of
 from hlo.kernel.lower import lower_fusion
+from hlo.ops import ELEMENTWISE
 from hlo.passes.layout.views import Layout, significant
 from hlo.shape import Shape, row_major
 
@@ -77,7 +79,8 @@ def walk_of(instruction: Instruction) -> Walk:
         kernel = lower_fusion(instruction if instruction.opcode == "fusion" else _wrapped(instruction))
     except UnsupportedError:
         return _row_major_walk(shapes)
-    accesses = []
+    accesses, channels = [], _channels(instruction)
+    dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     for node in kernel.accesses:
         array = node.buffer.number + (len(instruction.operands) if node.buffer.role == "result" else 0)
         shape = shapes[array]
@@ -87,10 +90,22 @@ def walk_of(instruction: Instruction) -> Walk:
             # A step along an axis that also changes an index read from data may land anywhere.
             jumps = axes_of(variable.expr for variable in node.address.variables if isinstance(variable, Indirect))
             paces = [_pace(stored[major_first.index(dim)]) for dim in range(shape.rank)]
+            if dots and array in channels:
+                paces = [Pace(dots[0].axis, 1) if dim == channels[array] else None for dim in range(shape.rank)]
             accesses.append(Access(array, shape, tuple(None if p and p.axis in jumps else p for p in paces)))
-    dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
     return Walk(list(dict.fromkeys(accesses)), tile_axes or None, frozenset(dot.axis for dot in dots))
+
+
+def _channels(fusion: Instruction) -> dict[int, int]:
+    """For each operand that a convolution slides over, its channels. Only along those are its tiles aligned."""
+    channels: dict[int, int] = {}
+    for op in fusion.attributes["calls"].instructions if fusion.opcode == "fusion" else ():
+        layer = as_layer(op) if op.opcode == "convolution" else None
+        for role in (layer.image, layer.output) if layer else ():
+            sources = post_order(op.operands[role.array :][:1], lambda x: x.operands if x.opcode in ELEMENTWISE else ())
+            channels |= {x.attributes["number"]: role.dims[1] for x in sources if x.opcode == "parameter" and x.dims}
+    return channels
 
 
 def _wrapped(instruction: Instruction) -> Instruction:

@@ -8,7 +8,7 @@ import pytest
 from hlo.backends import cache, serialize
 from hlo.backends.compile import compile_module, compile_text
 from hlo.backends.executable import Source
-from hlo.backends.launcher import cublas
+from hlo.backends.launcher import vendor
 from hlo.backends.program import Launch, MatmulCode, Matrix
 from hlo.errors import ArgumentError, LimitError
 from hlo.ir import Alias
@@ -144,9 +144,9 @@ def test_a_program_that_calls_a_missing_library_is_rebuilt(empty_cache, monkeypa
     call = Launch(MatmulCode("product", (), (Matrix(2, 2, 2),) * 3, 1, False, 0), (), "product")
     executable.program = replace(executable.program, steps=(call,))
     data = serialize.to_bytes(executable)
-    monkeypatch.setattr(cublas, "library_path", lambda: "present")
+    monkeypatch.setattr(vendor, "path", lambda library: "present")
     assert serialize.from_bytes(data).program == executable.program
-    monkeypatch.setattr(cublas, "library_path", lambda: None)
+    monkeypatch.setattr(vendor, "path", lambda library: None)
     assert_right(serialize.from_bytes(data))
 
 

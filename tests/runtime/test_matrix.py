@@ -11,9 +11,7 @@ import scipy.special
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.backends.program import MatmulCode
 from hlo.backends.triton import build, generate
-from hlo.backends.triton.tuning import library
 from hlo.passes.options import H100, Options
 
 CANDIDATES = 12  # the last ones have tiles so small that the interpreter would take long
@@ -97,22 +95,6 @@ def assert_exact_on_small_integers(module, compiled):
 def test_each_style_of_kernel(name, backend, monkeypatch):
     module = parse(name)
     assert_exact_on_small_integers(module, executables(module, backend, monkeypatch))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["ragged with a residual", "gated", "column sums", "f32, repacked"])
-def test_the_library_with_our_epilogue(name, monkeypatch):
-    monkeypatch.setattr(library, "_FEWEST_FLOPS", 0)
-    ours = generate.candidates
-    monkeypatch.setattr(
-        generate,
-        "candidates",
-        lambda f, options: itertools.chain(library.library_candidates(f, Options()), ours(f, options)),
-    )
-    module = parse(name)
-    executable = compile_module(module, "triton", Options(mode="fast-compile"))
-    assert any(isinstance(code, MatmulCode) for code in executable.program.codes)
-    assert_exact_on_small_integers(module, [executable])
 
 
 def test_a_total_of_long_column_sums_fills_the_machine():

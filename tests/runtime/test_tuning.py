@@ -7,10 +7,9 @@ import pytest
 
 import hlo
 from hlo.backends import launcher
-from hlo.backends.program import Call, FusionCode, Matrix, Ref
-from hlo.backends.triton.tuning import choose, library
+from hlo.backends.program import Call, FusionCode, Ref
+from hlo.backends.triton.tuning import choose
 from hlo.backends.triton.tuning.trial import Outcome, Trial
-from hlo.kernel.lower import lower_fusion
 from hlo.passes.options import H100, Options
 from tests.runtime.programs import triton_code
 
@@ -49,7 +48,14 @@ def test_a_trial_finds_wrong_values_and_one_unwritten_element(triton_runner, squ
     untimed = tuple(step for step in program.steps if step.code.name != "stamp")
     zeros = [np.zeros(size, np.uint8) for size in program.parameter_bytes]
     _, figures = triton_runner.run(dataclasses.replace(program, steps=untimed), zeros)
-    assert trial.verdicts(figures.view(np.float32)) == [True, True, False, False]
+    assert [agrees for agrees, _ in trial.verdicts(figures.view(np.float32))] == [True, True, False, False]
+
+
+@pytest.mark.gpu
+def test_a_candidate_is_not_dropped_for_rounding_at_the_edge_of_a_domain(square):
+    slow, fast = candidate("tl.sqrt(x)", repeats=3000), candidate("tl.sqrt(x - 1e-6)", repeats=30)
+    options = Options(launcher.gpu_target(), mode="max-autotune")
+    assert choose.choose({square: 1}, lambda *_: iter([slow, fast]), options) == {square: fast}
 
 
 @pytest.mark.gpu
@@ -100,29 +106,3 @@ def test_a_first_choice_that_does_not_fit_gives_way_even_without_tuning(square, 
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions) - {too_large})
     options = Options(dataclasses.replace(H100, device=0), mode="fast-compile")
     assert choose.choose({square: 1}, lambda *_: iter([too_large, fitting]), options) == {square: fitting}
-
-
-def library_call(result, operands, dims, epilogue="ROOT y = {} copy(d)"):
-    body = f"d = {result} dot(p0, p1), {dims}\n{epilogue.format(result)}"
-    return library.as_library_call(lower_fusion(fusion_of(result, operands, body)))
-
-
-def test_a_plain_product_is_offered_to_the_library_in_any_layout():
-    dims = "lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={1}, rhs_contracting_dims={2}"
-    call = library_call("f32[3,512,256]", ["bf16[3,1024,512]", "bf16[3,256,1024]"], dims)
-    assert call.code.batches == 3
-    assert call.code.matrices == (
-        Matrix(512, 1024, 512, True, 512 * 1024),
-        Matrix(1024, 256, 1024, True, 256 * 1024),
-        Matrix(512, 256, 256, False, 512 * 256),
-    )
-    dims = "lhs_contracting_dims={2}, rhs_contracting_dims={0}"
-    call = library_call("bf16[4,128,256]{1,0,2}", ["bf16[4,128,1024]", "bf16[1024,256]"], dims)
-    assert [ref.number for ref in call.arguments[:2]] == [1, 0]
-    assert call.code.matrices == (Matrix(256, 1024, 256, True), Matrix(1024, 512, 1024, True), Matrix(256, 512, 512))
-
-
-def test_an_epilogue_or_misaligned_rows_are_not_one_library_call():
-    dims = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
-    assert not library_call("bf16[512,512]", ["bf16[512,1024]", "bf16[1024,512]"], dims, "ROOT y = {} negate(d)")
-    assert not library_call("bf16[512,513]", ["bf16[512,1024]", "bf16[1024,513]"], dims)

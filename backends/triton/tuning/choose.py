@@ -10,12 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from hlo.backends import cache
-from hlo.backends.launcher import cublas
+from hlo.backends.launcher import vendor
 from hlo.backends.launcher.driver import get_device
 from hlo.backends.launcher.library import launcher
-from hlo.backends.program import FusionCode, TritonCode
+from hlo.backends.program import Code, FusionCode, LibraryCode, TritonCode
 from hlo.backends.triton import build
-from hlo.backends.triton.tuning.library import library_candidates
+from hlo.backends.triton.tuning.convolutions import convolution_candidates
+from hlo.backends.triton.tuning.matmuls import matmul_candidates
 from hlo.backends.triton.tuning.trial import Trial
 from hlo.errors import InternalError, OutOfMemoryError
 from hlo.ir import Instruction
@@ -115,13 +116,16 @@ def _enter(contests: list[_Contest], options: Options) -> list[_Contest]:
                 budget -= sum(call.code not in known for call in entrant.calls)
                 contest.entrants.append(entrant)
     for contest in contests:
-        contest.entrants = list(dict.fromkeys([*contest.entrants, *library_candidates(contest.fusion, options)]))
+        offers = (*matmul_candidates(contest.fusion, options), *convolution_candidates(contest.fusion, options))
+        contest.entrants = list(dict.fromkeys([*contest.entrants, *offers]))
     return [contest for contest in contests if len(contest.entrants) > 1]
 
 
 def _key(contest: _Contest, ordinal: int, cold: bool) -> str:
     device = get_device(ordinal)
-    machine = f"{device.name} {device.driver_version} {cublas.library_path()} {build.toolchain()}"
+    codes = (call.code for entrant in contest.entrants for call in entrant.calls)
+    libraries = [vendor.path(code.library) for code in codes if isinstance(code, LibraryCode)]
+    machine = f"{device.name} {device.driver_version} {libraries} {build.toolchain()}"
     return cache.key(machine, repr(cold), repr(contest.entrants))
 
 
@@ -149,13 +153,19 @@ def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -
         return contest.entrants.index(entrants[0]) if entrants else None
     try:
         outcomes = Trial(contest.fusion, entrants, cold).run(device)
+        if any(outcome.has_nans and not outcome.agrees for outcome in outcomes):
+            # Where a square root, say, is given negative numbers, rounding decides which results are NaN.
+            outcomes = Trial(contest.fusion, entrants, cold, signed=False).run(device)
     except OutOfMemoryError:
         return None
-    except InternalError:  # cuBLASLt may turn out to have no algorithm for a product
+    except InternalError as error:  # a library may turn out to have no algorithm for it
+        _log.info("the libraries are left out for %s: %s", contest.fusion.name, error)
         ours = {entrant for entrant in entrants if all(isinstance(call.code, TritonCode) for call in entrant.calls)}
         if len(ours) == len(entrants):
             raise
         return _race(contest, ours, device, cold)
+    for entrant, outcome in zip(entrants, outcomes):
+        _log.debug("%s takes %.1f us as %s", contest.fusion.shape, 1e6 * outcome.seconds, _outline(entrant))
     winner, best = entrants[0], outcomes[0].seconds
     for entrant, outcome in zip(entrants[1:], outcomes[1:]):
         if not outcome.agrees:
@@ -164,6 +174,16 @@ def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -
         elif outcome.seconds < _WINNING_MARGIN * best:
             winner, best = entrant, outcome.seconds
     return contest.entrants.index(winner)
+
+
+def _outline(candidate: FusionCode) -> str:
+    def outline(code: Code) -> str:
+        if not isinstance(code, TritonCode):
+            return code.name
+        tiles = "".join(f" {argument.tensor_map.block[-2:]}" for argument in code.arguments if argument.tensor_map)
+        return f"{code.name} [{code.programs} programs, {code.num_warps} warps, {code.num_stages} stages{tiles}]"
+
+    return " + ".join(outline(call.code) for call in candidate.calls)
 
 
 class _Progress:

@@ -23,7 +23,7 @@ _ROUNDS = 3  # the candidates take turns, as the clock drifts with heat
 _COLD_BYTES = 96e6  # of copies of the parameters to go through, which is more than the L2 cache holds
 _MOST_REPEATS = 12
 _TOLERANCE = 1e-2  # of the norm of a result
-_FIGURES = 4  # of a comparison: the squared error, the squared norm, the count of unlike specials, and padding
+_FIGURES = 4  # of a comparison: the squared error, the squared norm, and the counts of unlike and of shared NaNs
 
 _SOURCE = f"""\
 import triton
@@ -36,14 +36,14 @@ def block(size):
     return index, index < tl.load(size)
 
 
-# Floats are multiples of 1/512 within a quarter of zero, so that sums of products are exact in any order.
+# Floats are multiples of 1/512 within a half of zero, so that sums of products are exact in any order.
 @triton.jit
 def fill(size, out):
     index, inside = block(size)
     bits = (index + tl.load(size + 1)).to(tl.uint32) * 0x2C1B3C6D
     bits = ((bits ^ (bits >> 15)) * 0x297A2D39 >> 24).to(tl.int32)
     if out.dtype.element_ty.is_floating():
-        values = (bits - 128).to(tl.float32) * (1 / 512)
+        values = (bits - tl.load(size + 2)).to(tl.float32) * (1 / 512)
     elif out.dtype.element_ty == tl.int1:
         values = bits & 7 != 0
     else:
@@ -67,12 +67,14 @@ def compare(size, expected, actual, figures):
     tl.atomic_add(figures, tl.sum(tl.where(ordinary, (a - b) * (a - b), 0.0)), sem="relaxed")
     tl.atomic_add(figures + 1, tl.sum(tl.where(ordinary, a * a, 0.0)), sem="relaxed")
     tl.atomic_add(figures + 2, tl.sum(unlike.to(tl.float32)), sem="relaxed")
+    tl.atomic_add(figures + 3, tl.sum((inside & (a != a) & (b != b)).to(tl.float32)), sem="relaxed")
 """
 
 
 class Outcome(NamedTuple):
     seconds: float
     agrees: bool  # with the first candidate
+    has_nans: bool = False  # in places where the first has them too
 
 
 class _Array(NamedTuple):
@@ -98,8 +100,8 @@ def _overlapping(code: Code) -> Code:
 class Trial:
     """With `cold`, each repeat reads its own copy of the operands that are parameters, as a large model would."""
 
-    def __init__(self, fusion: Instruction, candidates: Sequence[FusionCode], cold: bool) -> None:
-        self._fusion, self._candidates = fusion, candidates
+    def __init__(self, fusion: Instruction, candidates: Sequence[FusionCode], cold: bool, signed: bool = True) -> None:
+        self._fusion, self._candidates, self._signed = fusion, candidates, signed
         self._arena_bytes = 0
         self._constants: list[int] = []
         self._leaves = [shape for _, shape in fusion.shape.leaves()]
@@ -146,13 +148,15 @@ class Trial:
         records, figures = load(program, device).run([np.zeros(size, np.uint8) for size in program.parameter_bytes])
         nanoseconds = records.view(np.int64).reshape(-1, timing.RECORD_WORDS)[2:, 0].reshape(_ROUNDS, -1).min(axis=0)
         return [
-            Outcome(1e-9 * float(total) / self._repeats, agrees)
-            for total, agrees in zip(nanoseconds, self.verdicts(figures.view(np.float32)))
+            Outcome(1e-9 * float(total) / self._repeats, *verdict)
+            for total, verdict in zip(nanoseconds, self.verdicts(figures.view(np.float32)))
         ]
 
-    def verdicts(self, figures: NDArray[np.float32]) -> list[bool]:
-        error, norm, unlike, _ = np.moveaxis(figures.reshape(len(self._candidates), -1, _FIGURES), -1, 0)
-        return [bool(row.all()) for row in (error <= _TOLERANCE**2 * norm) & (unlike == 0)]
+    def verdicts(self, figures: NDArray[np.float32]) -> list[tuple[bool, bool]]:
+        """For each candidate, whether it agrees and whether it has NaNs."""
+        error, norm, unlike, nans = np.moveaxis(figures.reshape(len(self._candidates), -1, _FIGURES), -1, 0)
+        agrees = (error <= _TOLERANCE**2 * norm) & (unlike == 0)
+        return list(zip(agrees.all(axis=1).tolist(), nans.any(axis=1).tolist()))
 
     def _checks(self) -> Iterator[Launch]:
         for seed, copies in enumerate(self._operands):
@@ -190,7 +194,7 @@ class Trial:
 
     def _call(self, name: str, array: _Array, *others: Place, seed: int = 0) -> Launch:
         size = Place("constants", 0, 8 * len(self._constants))
-        self._constants += [array.size, seed * 1_000_003]
+        self._constants += [array.size, seed * 1_000_003, 128 if self._signed else -1, 0]
         return Launch(_helper(name, array.dtype, array.size), (size, array.place, *others), name)
 
     def _array(self, shape: Shape) -> _Array:
