@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 from unittest import mock
@@ -23,6 +24,9 @@ def _parser() -> argparse.ArgumentParser:
     sets = ", ".join(f"@{name}" for name in suite.SETS)
     add("names", nargs="*", default=["suite"], help=f"workloads, or the sets {sets} (default: @suite, the 24)")
     add("--jobs", type=int, default=1, help="workloads to compile at once, which inflates their compile times")
+    add(
+        "--patience", type=float, default=3600, metavar="SECONDS", help="give up on a workload that compiles for longer"
+    )
     add("--small", action="store_true", help="sizes that a CPU checks in seconds")
     add("--no-peers", action="store_true", help="time hlo_jit alone")
     add("--no-check", action="store_true", help="skip the check of accuracy")
@@ -38,13 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _cold_and_warm(names: list[str], plan: Plan) -> Iterator[Row]:
+def _cold_and_warm(names: list[str], plan: Plan, patience: float) -> Iterator[Row]:
     alone = replace(plan, peers=False, check=False, torch_modes=(), profile=False)
     for name in names:
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HLO_CACHE_DIR=folder):
-            (row,) = processes.run([name], plan, 1)
+            (row,) = processes.run([name], plan, 1, patience)
             if not row.failure:
-                (warm,) = processes.run([name], alone, 1)
+                (warm,) = processes.run([name], alone, 1, patience)
                 row.failure = warm.failure
                 if not warm.failure:
                     row.compile_seconds["warm"] = warm.compile_seconds[OURS]
@@ -73,7 +77,8 @@ def main() -> int:
     )
     print(table.header(), flush=True)
     rows = []
-    for row in _cold_and_warm(names, plan) if given.cold else processes.run(names, plan, given.jobs):
+    run = _cold_and_warm if given.cold else partial(processes.run, jobs=given.jobs)
+    for row in run(names, plan, patience=given.patience):
         rows.append(row)
         print(table.render(row), flush=True)
         if given.json:

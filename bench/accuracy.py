@@ -1,25 +1,41 @@
 """`workloads.exact_result` and `workloads.error` as compiled functions, so that large results stay on the device."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bench import workloads
+from bench import extra, workloads
 from bench.workloads import Workload
 
+# XLA can take minutes to tune products at full precision, and the reference runs only once.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
-def lower_reference(workload: Workload) -> jax.stages.Lowered:
-    return jax.jit(lambda *args: workloads.exact_result(replace(workload, args=args))).lower(*workload.args)
+
+def compiler_of_reference(name: str, workload: Workload) -> tuple[Callable[[], Callable[..., Any]], Any]:
+    """Traces now, as the reference changes globals while it is traced. Also gives the shapes of its result."""
+    if name in extra.EXACT:
+        return lambda: extra.EXACT[name], jax.eval_shape(workload.fn, *workload.args)
+    lowered = jax.jit(lambda *args: workloads.exact_result(replace(workload, args=args))).lower(*workload.args)
+    return partial(lowered.compile, _UNTUNED), lowered.out_info
+
+
+def compile_comparisons(result: Any, exact: Any) -> None:
+    """So that `error` takes no time for these shapes."""
+    for pair in set(zip(jax.tree.leaves(result), jax.tree.leaves(exact), strict=True)):
+        _relative_error.lower(*(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in pair)).compile()
+
+
+def error(result: Any, exact: Any) -> float:
+    """The largest norm-wise relative error over the result's arrays; infinite if one holds a NaN."""
+    pairs = zip(jax.tree.leaves(result), jax.tree.leaves(exact), strict=True)
+    return max(map(float, [_relative_error(*pair) for pair in pairs]))
 
 
 @jax.jit
-def error(result: Any, exact: Any) -> jax.Array:
-    """The largest norm-wise relative error over the result's arrays; infinite if one holds a NaN."""
-    relative = []
-    for got, want in zip(jax.tree.leaves(result), jax.tree.leaves(exact), strict=True):
-        got, want = got.astype(jnp.float32).ravel(), want.astype(jnp.float32).ravel()
-        relative.append(jnp.linalg.norm(got - want) / (jnp.linalg.norm(want) + 1e-30))
-    errors = jnp.stack(relative)
-    return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
+    got, want = got.astype(jnp.float32).ravel(), want.astype(jnp.float32).ravel()
+    return jnp.nan_to_num(jnp.linalg.norm(got - want) / (jnp.linalg.norm(want) + 1e-30), nan=jnp.inf, posinf=jnp.inf)

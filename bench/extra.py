@@ -1,10 +1,12 @@
 """Workloads beyond the suite of 24, and hand-written peers. Each is built as in `workloads.py`."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bench import workloads
@@ -105,6 +107,16 @@ def batch_decode(full: bool) -> Workload:
 def call_overhead(full: bool) -> Workload:
     """So little work that its time is the cost of a call."""
     return Workload(lambda x, y: x * y + 1, (normal(8), normal(8)))
+
+
+def _scalar_scan_in_f64(xs: jax.Array) -> Any:
+    keep, take = np.array([0.9, 0.1], np.float32).tolist()  # as the program rounds them
+    levels = list(accumulate(xs.tolist(), lambda level, x: keep * level + take * abs(x - level), initial=0.0))
+    return np.float32(levels[-1]), np.array(levels[1:], np.float32)
+
+
+# In f32 this recurrence drifts by about 1e-4, so an f32 run cannot say which contender is nearer the truth.
+EXACT: dict[str, Callable[..., Any]] = {"scalar_scan": _scalar_scan_in_f64}
 
 
 def _cudnn_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -14,14 +15,15 @@ from filelock import FileLock
 from bench.trial import Plan, Row, Trial
 
 
-def run(names: Sequence[str], plan: Plan, jobs: int) -> Iterator[Row]:
-    """Prepare `jobs` workloads at once, then measure them one by one while the others wait."""
+def run(names: Sequence[str], plan: Plan, jobs: int, patience: float) -> Iterator[Row]:
+    """Prepare `jobs` workloads at once, for at most `patience` seconds. Then measure them while the others wait."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     lock = FileLock(os.environ.get("HLO_BENCH_LOCK") or Path(tempfile.gettempdir(), f"hlo-bench-{os.getuid()}.lock"))
     for first in range(0, len(names), jobs):
         workers = [_Worker(name, plan) for name in names[first : first + jobs]]
         try:
-            failures = [worker.receive() for worker in workers]
+            deadline = time.monotonic() + patience
+            failures = [worker.prepared(deadline) for worker in workers]
             for worker, failure in zip(workers, failures):
                 with lock:
                     row = failure or worker.measure()
@@ -40,7 +42,14 @@ class _Worker:
         self._process.start()
         theirs.close()
 
-    def receive(self) -> Row | None:
+    def prepared(self, deadline: float) -> Row | None:
+        """A row only if it failed."""
+        if self._pipe.poll(max(deadline - time.monotonic(), 0)):
+            return self._receive()
+        self.stop()
+        return Row(self._name, failure="it was still compiling when --patience ran out")
+
+    def _receive(self) -> Row | None:
         try:
             row: Row | None = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -50,7 +59,7 @@ class _Worker:
 
     def measure(self) -> Row:
         self._pipe.send(None)
-        row = self.receive()
+        row = self._receive()
         assert row is not None
         self.stop()
         return row

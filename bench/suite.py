@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bench import everyday, extra, workloads
+from bench import everyday, extra, networks, workloads
 from bench.workloads import Workload
 from hlo.passes.options import H100
 
-BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS
+BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS
 
 SETS = {
     **{
@@ -21,6 +21,7 @@ SETS = {
     "suite": list(workloads.WORKLOADS),
     "extra": list(extra.WORKLOADS),
     "everyday": list(everyday.WORKLOADS),
+    "networks": list(networks.WORKLOADS),
     "all": list(BUILDERS),
     "cpu": [
         *("activation_chain", "gelu_dropout_residual", "softmax", "layer_norm_grad", "adamw_update", "matmul"),

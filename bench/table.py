@@ -8,7 +8,7 @@ from bench.trial import JAX, OURS, Row
 
 _KERNELS_SHOWN = 25
 _COLUMNS = {
-    "workload": -22,
+    "workload": -26,
     "us": 10,
     "jax.jit us": 11,
     "speed-up": 9,
@@ -38,7 +38,7 @@ def header() -> str:
 
 def render(row: Row) -> str:
     if row.failure:
-        return f"{row.name:22}FAILED: {row.failure}"
+        return f"{row.name:26}FAILED: {row.failure}"
     cells = [
         row.name,
         *(_number(row.times_us.get(who), ".1f") for who in (OURS, JAX)),

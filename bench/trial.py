@@ -91,7 +91,7 @@ class Trial:
         if plan.check:
             exact = self._reference(*self._workload.args)
             for name, function in self._functions.items():
-                row.errors[name] = float(accuracy.error(function(*self._fresh_arguments()), exact))
+                row.errors[name] = accuracy.error(function(*self._fresh_arguments()), exact)
             row.accurate = workloads.accurate(row.errors[OURS], row.errors[JAX])
             del exact
         timed = {name: self._contender(name) for name in self._functions if plan.peers or name == OURS}
@@ -122,9 +122,12 @@ class Trial:
         return compile_peer
 
     def _check_compilers(self) -> list[Callable[[], Any]]:
-        reference = accuracy.lower_reference(self._workload)
-        comparison = accuracy.error.lower(self._functions[JAX].eval_shape(*self._workload.args), reference.out_info)
-        return [lambda: setattr(self, "_reference", reference.compile()), comparison.compile]
+        compile_reference, exact = accuracy.compiler_of_reference(self._row.name, self._workload)
+        result = self._functions[JAX].eval_shape(*self._workload.args)
+        return [
+            lambda: setattr(self, "_reference", compile_reference()),
+            lambda: accuracy.compile_comparisons(result, exact),
+        ]
 
     _reference: Callable[..., Any]
 
