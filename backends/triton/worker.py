@@ -37,6 +37,15 @@ def _without_negations(ptx: str) -> str:
     return re.sub(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);", r"add.s\1 \2, \3, -1; not.b\1 \2, \2;", ptx)
 
 
+def _with_whole_waits(ptx: str) -> str:
+    """Triton lets products whose left side is in registers run on into the loop's next trip, which overwrites those
+    registers (its issue 9433). So the wait after a trip's last product becomes a wait for them all."""
+    if not re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", ptx):
+        return ptx
+    last_wait = r"(wgmma\.wait_group\.sync\.aligned) [1-9]\d*(?=(?:(?!wgmma\.mma_async).)*?\$L__BB)"
+    return re.sub(last_wait, r"\1 0", ptx, flags=re.DOTALL)
+
+
 def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What `triton.compile` does, without its own cache, whose key takes a second to compute in each process."""
     function = _define(request["name"], request["source"])
@@ -57,7 +66,7 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     outputs = {}
     for stage, lower in stages.items():
         module = lower(module, metadata)
-        outputs[stage] = module = _without_negations(module) if stage == "ptx" else module
+        outputs[stage] = module = _with_whole_waits(_without_negations(module)) if stage == "ptx" else module
     return outputs, metadata
 
 
