@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hlo.backends.triton import assembly
 from hlo.backends.triton.tensor_maps import memory_order, tensor_map
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.indexing import ZERO, Expr
@@ -15,6 +16,15 @@ _ATOMICS = {"add": "add", "maximum": "max", "minimum": "min", "and": "and", "or"
 
 
 def load(writer: Writer, node: Load) -> Value:
+    tile = _load(writer, node)
+    if node not in writer.schedule.in_registers:
+        return tile
+    dot = next(dot for dot in writer.kernel.collectives if node in dot.inputs)
+    axes = (*(axis for axis in tile.axes if axis != dot.axis), dot.axis)
+    return Value(writer.assign(assembly.in_registers(writer.assign(writer.broadcast(tile, axes)), node.dtype)), axes)
+
+
+def _load(writer: Writer, node: Load) -> Value:
     feeds_dot = any(isinstance(dot, Dot) and node in dot.inputs for dot in writer.kernel.collectives)
     order = writer.tile_axes(node.axes)
     if feeds_dot:  # the matrix units take either order from shared memory, so keep the one in memory
@@ -24,7 +34,9 @@ def load(writer: Writer, node: Load) -> Value:
             return Value(
                 writer.assign(tile if len(mapped.block) == 2 else f"{tile}.reshape({writer.shape(order)})"), order
             )
-    pointer, mask = _pointer(writer, node, order, [])
+    schedule = writer.schedule
+    whole = schedule.whole_tiles and bool(order) and not node.axes <= {*schedule.grid}
+    pointer, mask = _pointer(writer, node, tuple(schedule.blocks) if whole else order, [], whole=whole)
     masked = f", mask={mask}, other={'0.0' if node.dtype.is_float else '0'}" if mask else ""
     if node in writer.rereads and not feeds_dot:  # keep a long row in the cache until its last pass
         masked += f', eviction_policy="evict_{"last" if writer.later_reads[node] > 0 else "first"}"'

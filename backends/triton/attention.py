@@ -16,6 +16,7 @@ from hlo.passes.options import Target
 
 _WIDEST_HEAD = 256  # a wider one is looped over
 _SHORTEST_TILED = 64
+_SHORTEST_RUN = 128  # of columns, in a split
 
 
 class _Tile(NamedTuple):
@@ -23,18 +24,23 @@ class _Tile(NamedTuple):
     columns: int  # that it takes in on each trip
     warps: int
     stages: int
+    holds: bool = False  # whether what all trips share stays in registers, which halves the reads of shared memory
+    together: int = 1  # programs on a multiprocessor that a split of the columns aims for
 
 
 # By the number of products in the loop, then for heads of up to 64 and of up to 128. On an H100, several small
 # programs on a multiprocessor beat one large one, as one's softmax overlaps another's products.
 _TILES = {
-    (2, 64): (_Tile(64, 64, 4, 3), _Tile(128, 64, 4, 3), _Tile(64, 64, 4, 2)),
-    (2, 128): (_Tile(64, 64, 4, 3), _Tile(128, 64, 4, 2), _Tile(128, 128, 8, 3)),
-    (3, 64): (_Tile(64, 64, 4, 3), _Tile(64, 64, 4, 2), _Tile(64, 32, 4, 3)),
-    (3, 128): (_Tile(64, 64, 4, 2), _Tile(128, 64, 8, 3), _Tile(64, 32, 4, 3)),
-    (4, 64): (_Tile(64, 64, 4, 3), _Tile(64, 32, 4, 4), _Tile(64, 64, 4, 2)),
+    (2, 64): (_Tile(64, 64, 4, 3, True), _Tile(64, 64, 4, 3), _Tile(64, 128, 4, 2, True), _Tile(128, 64, 4, 3, True)),
+    (2, 128): (_Tile(64, 64, 4, 3, True), _Tile(128, 64, 4, 2), _Tile(64, 64, 4, 3)),
+    (3, 64): (_Tile(64, 64, 4, 3, True), _Tile(64, 64, 4, 3), _Tile(64, 32, 4, 3, True)),
+    (3, 128): (_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 3, True), _Tile(64, 32, 4, 3, True), _Tile(128, 64, 8, 3)),
+    (4, 64): (_Tile(64, 64, 4, 3), _Tile(64, 64, 4, 3, True), _Tile(64, 32, 4, 4, True), _Tile(64, 32, 4, 4)),
     (4, 128): (_Tile(64, 32, 4, 3), _Tile(128, 64, 8, 3), _Tile(64, 64, 4, 2)),
 }
+# So few rows, as in decoding, only stream the keys. That takes many programs, or else many tiles in flight for each.
+_FEW_ROWS = 16
+_STREAMING_TILES = (_Tile(16, 64, 4, 3, together=4), _Tile(16, 256, 8, 3))
 _SMALL_TILES = (_Tile(64, 64, 4, 2), _Tile(64, 32, 4, 2), _Tile(32, 32, 4, 2), _Tile(16, 16, 4, 1))
 
 
@@ -58,8 +64,9 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
     width = max(heads.values(), default=16) * max(dot.left.dtype.itemsize for dot in dots) // 2
     is_plain = all(dot.precision == "default" for dot in dots)
     tiles = _TILES.get((min(max(len(dots), 2), 4), max(width, 64)), ()) if is_plain else ()
+    tiles = _STREAMING_TILES if tiles and rows.size <= _FEW_ROWS else tiles
     grid = tuple(sorted(structure.parallel, key=lambda axis: axis == rows))
-    options: list[Schedule] = []
+    options: list[tuple[Schedule, int]] = []
     for tile in (*tiles, *_SMALL_TILES):
         blocks = {
             axis: max(min(ceil_power(axis.size), block), 16) for axis, block in zip((rows, columns), tile)
@@ -70,14 +77,16 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
             tile.warps if blocks[rows] == tile.rows else 4,
             tile.stages,
             tma=target.architecture >= tensor_maps.FIRST_ARCHITECTURE and blocks[rows] >= 64,
+            in_registers=_shared_by_trips(dots, rows, columns) if tile.holds else (),
             skips=True,
             descending=_later_rows_do_more(kernel, rows),
         )
         if _shared_bytes(kernel, schedule, columns) <= target.local_bytes or tile is _SMALL_TILES[-1]:
-            options += [schedule] if tile not in _SMALL_TILES or len(options) < 2 else []
-    for schedule in options:
-        together = 4 if schedule.block(rows) == 16 else 1  # so few rows only stream the keys, which takes many warps
-        runs = min(together * target.units // schedule.programs, schedule.count(columns) // 2)
+            options += [(schedule, tile.together)] if tile not in _SMALL_TILES or len(options) < 2 else []
+    for schedule, together in options:
+        runs = min(
+            together * target.units // schedule.programs, columns.size // max(schedule.block(columns), _SHORTEST_RUN)
+        )
         if runs > 2 and columns in structure.splittable:  # few rows against many keys, as in decoding
             yield split_plan(
                 kernel, columns, -(-schedule.count(columns) // runs) * schedule.block(columns), schedule, target
@@ -95,6 +104,13 @@ def _score_axes(kernel: Kernel) -> tuple[Var, Var]:
     return max(
         (axis for axis in kernel.axes if axis in without.axes - with_columns.axes), key=lambda a: a.size
     ), columns
+
+
+def _shared_by_trips(dots: list[Dot], rows: Var, columns: Var) -> tuple[Load, ...]:
+    sides = dict.fromkeys(side for dot in dots if columns in dot.axes for side in dot.inputs)
+    return tuple(
+        x for x in sides if isinstance(x, Load) and rows in x.axes and columns not in x.axes and x.dtype.bits == 16
+    )
 
 
 def _is_own_axis(kernel: Kernel, axis: Var) -> bool:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf, nan
+from math import inf, nan, prod
 
-from hlo.backends.triton import elementwise
+from hlo.backends.triton import assembly, elementwise
 from hlo.backends.triton.elementwise import TYPES, literal
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.dtypes import F32
-from hlo.kernel.graph import Graph
+from hlo.kernel.graph import Graph, is_narrow
 from hlo.kernel.ir import Argument, Collective, Compute, Dot, Function, Load, Node, Pick, Reduce
 from hlo.kernel.nest import Loop
 from hlo.kernel.ordered import Scan
 from hlo.kernel.structure import downstream, exponential_of
 
 _PRECISIONS = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}
+_LAG = 6  # how far a shift may fall behind the running maximum. The weights then still fit an f16
 
 
 def pack(values: Sequence[Value]) -> Value:
@@ -74,6 +75,20 @@ def masked_operands(writer: Writer, node: Reduce | Scan, axes: Axes) -> list[str
     return tiles
 
 
+def _exact_factors(writer: Writer, node: Reduce) -> Sequence[Node]:
+    """The factors of a sum's terms, if they are 16-bit floats, so that a fused multiply-add rounds no differently."""
+    term = node.operands[0]
+    is_product = (
+        node.combiner == "add" and node.dtype is F32 and isinstance(term, Compute) and term.opcode == "multiply"
+    )
+    if not is_product or writer.holds(writer.margins([node.axis])):
+        return ()
+    are_narrow = all(
+        isinstance(x, Compute) and x.opcode == "convert" and is_narrow(x.inputs[0].dtype) for x in term.inputs
+    )
+    return term.inputs if are_narrow else ()
+
+
 def combiner_function(combiner: str | Function, node: Node) -> Function:
     if isinstance(combiner, Function):
         return combiner
@@ -123,20 +138,28 @@ class Accumulators:
             self.totals[node] = [Value(writer.fresh("total"), axes) for _ in starts]
             for total, start in zip(self.totals[node], starts):
                 writer.line(f"{total.text} = {writer.broadcast(start, axes)}")
+        # Rescaling a product's totals is a fifth of attention's arithmetic, and is seldom needed if the shift may lag.
+        self.lagging: dict[Node, Value] = {}
+        for node, peak in loop.online.items():
+            if isinstance(node, Dot) and node.dtype is peak.dtype is F32 and not self.selects_weights:
+                self.lagging[peak] = Value(writer.fresh("shift"), self.totals[peak][0].axes)
+                writer.line(f"{self.lagging[peak].text} = {self.totals[peak][0].text}")
 
     def step(self, node: Collective) -> None:
         """Take in the values of the current trip."""
         writer, totals = self.writer, self.totals[node]
         old = list(totals)
         if peak := self.loop.online.get(node):
-            scaled = f"{{0}} * {{1}}.to({TYPES[node.dtype]})"
-            template = f"tl.where({{1}} == 0, {literal(0, node.dtype)}, {scaled})" if self.selects_weights else scaled
-            old = [writer.combine(template, totals[0], self.scales[peak])]
+            old = [self._scaled(node, peak)]
         if isinstance(node, Dot):
             writer.line(f"{totals[0].text} = {dot(writer, node, old[0].text).text}")
             return
         assert isinstance(node, Reduce)
         axes = writer.tile_axes(node.axes | {node.axis})
+        if totals[0].axes == axes and (factors := _exact_factors(writer, node)):
+            sides = ", ".join(writer.broadcast(writer.values[factor], axes) for factor in factors)
+            writer.line(f"{totals[0].text} = tl.fma({sides}, {old[0].text})")
+            return
         new = masked_operands(writer, node, axes)
         if totals[0].axes != axes:
             new = [value.text for value in _across_lanes(writer, node, new, axes)]
@@ -154,28 +177,55 @@ class Accumulators:
         for total, result in zip(totals, results):
             writer.line(f"{total.text} = {result}")
 
+    def _scaled(self, node: Collective, peak: Reduce) -> Value:
+        """The total so far, relative to the current trip's shift."""
+        writer, total, scale = self.writer, self.totals[node][0], self.scales[peak]
+        per_thread = prod(map(writer.schedule.block, total.axes)) // (32 * writer.schedule.num_warps)
+        if isinstance(node, Dot) and node.dtype is F32 and peak in self.lagging and per_thread >= 16:
+            product = assembly.scaled_unless_one(total.text, writer.broadcast(scale, total.axes), per_thread)
+            return Value(writer.assign(product), total.axes)
+        scaled = f"{{0}} * {{1}}.to({TYPES[node.dtype]})"
+        template = f"tl.where({{1}} == 0, {literal(0, node.dtype)}, {scaled})" if self.selects_weights else scaled
+        return writer.combine(template, total, scale)
+
     def _rescale(self, peak: Reduce, new: Value) -> None:
         """Until a row has a score above -inf, shifting it by zero keeps its sums at zero.
 
         With a select they are left to become NaN, as the source has it, and the first finite score clears them.
         """
-        writer, weight, old = self.writer, exponential_of(self.writer.kernel, peak), self.totals[peak][0]
-        assert isinstance(weight, Compute)
-        zero = literal(0, peak.dtype)
+        writer, old = self.writer, self.lagging.get(peak, self.totals[peak][0])
+        if peak in self.lagging:
+            new = writer.combine(f"tl.where({{1}} - {{0}} <= {_LAG}, {{0}}, {{1}})", old, new)
         if self.selects_weights:
-            shift, drop = new, writer.combine(f"tl.where({{0}} == {{1}}, {zero}, {{0}} - {{1}})", old, new)
+            shift, drop = new, self._drop(peak, old, new)
         else:
-            shift = writer.combine(f"tl.where({{0}} == {literal(-inf, peak.dtype)}, {zero}, {{0}})", new)
+            shift = writer.combine(
+                f"tl.where({{0}} == {literal(-inf, peak.dtype)}, {literal(0, peak.dtype)}, {{0}})", new
+            )
             drop = writer.combine("{} - {}", old, shift)
-        self.scales[peak] = Value(writer.assign(elementwise.compute(weight, [drop.text], writer.assign)), new.axes)
-        writer.values[peak] = shift
+        self.scales[peak], writer.values[peak] = self._exponential(peak, drop), shift
+        if peak in self.lagging:
+            writer.line(f"{old.text} = {new.text}")
+
+    def _drop(self, peak: Reduce, old: Value, new: Value) -> Value:
+        return self.writer.combine(f"tl.where({{0}} == {{1}}, {literal(0, peak.dtype)}, {{0}} - {{1}})", old, new)
+
+    def _exponential(self, peak: Reduce, x: Value) -> Value:
+        """In the base that the weights have."""
+        weight = exponential_of(self.writer.kernel, peak)
+        assert isinstance(weight, Compute)
+        return Value(self.writer.assign(elementwise.compute(weight, [x.text], self.writer.assign)), x.axes)
 
     def finish(self) -> None:
         writer = self.writer
         for node, totals in self.totals.items():
             if isinstance(node, Reduce):
                 totals = _across_lanes(writer, node, [total.text for total in totals], totals[0].axes)
-            if (peak := self.loop.online.get(node)) and not self.selects_weights:  # exp(-inf - -inf) is NaN
+            peak = self.loop.online.get(node)
+            if peak and peak in self.lagging:
+                behind = self._exponential(peak, self._drop(peak, self.lagging[peak], self.totals[peak][0]))
+                totals = [writer.combine(f"{{}} * {{}}.to({TYPES[node.dtype]})", totals[0], behind)]
+            if peak and not self.selects_weights:  # exp(-inf - -inf) is NaN
                 template = f"tl.where({{}} == {literal(-inf, peak.dtype)}, {literal(nan, node.dtype)}, {{}})"
                 totals = [writer.combine(template, self.totals[peak][0], totals[0])]
             writer.values[node] = pack(totals)

@@ -64,6 +64,7 @@ _MOST_CANDIDATES = 24
 _UNIT_BYTES_PER_SECOND = 80e9  # from the L2 cache
 _LATENCY = 0.7e-6  # of a load from memory
 _TRIP_SECONDS = 0.06e-6  # that the matrix units idle on each trip of a program that has its multiprocessor to itself
+_THROUGH_REGISTERS = 1.5  # how much longer a product takes if its left side is computed or turned there
 _POINTER_COST = 0.25  # the share of a trip that goes on addresses without the copy engine, if nothing overlaps it
 
 
@@ -170,7 +171,8 @@ class _Product:
         return _Option(math.inf, Schedule(self._blocks(Tile(16, 16, 64, 8)), self.structure.parallel, 8), 1, self)
 
     def options(self, tile: Tile) -> Iterator[_Option]:
-        base = Schedule(self._blocks(tile), self.structure.parallel, tile.warps, group=8)
+        turned = tuple(x for x in self.sides if isinstance(x, Load) and self.read_cost(x) == _THROUGH_REGISTERS)
+        base = Schedule(self._blocks(tile), self.structure.parallel, tile.warps, group=8, in_registers=turned)
         if self._accumulator_bytes(base) > tile.warps * _ACCUMULATOR_BYTES_PER_WARP // self._register_cost():
             return
         is_plain = self.main.left.dtype.bits == 16 and all(self.read_cost(side) == 1 for side in self.sides)
@@ -189,14 +191,16 @@ class _Product:
     def read_cost(self, side: Node) -> float:
         """How much slower a large product runs for how this operand reaches the matrix units."""
         if not isinstance(side, Load):
-            return 1.35 if self.rows in side.axes else 1.7
+            return _THROUGH_REGISTERS if self.rows in side.axes else 1.7
         size = side.dtype.itemsize
         along = [axis for axis in (self.depth, self.rows, self.columns) if contiguous_run(side, axis) > 1]
         steps = (side.address.offset, *(step for _, step in side.address.terms if abs(step) != 1))
         if not along or any(step * size % _VECTOR_BYTES for step in steps):
             return 2.2
         # The fastest units transpose only 16-bit operands on the way in.
-        return 3.0 if size in (1, 4) and self.main.precision != "highest" and self.depth not in along else 1.0
+        if size not in (1, 4) or self.main.precision == "highest" or self.depth in along:
+            return 1.0
+        return _THROUGH_REGISTERS if size == 4 and self.rows in side.axes and self.main.precision == "default" else 3.0
 
     def _blocks(self, tile: Tile) -> dict[Var, int]:
         structure, tiler = self.structure, Tiler(self.kernel, tile.rows * tile.columns)

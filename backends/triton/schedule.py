@@ -17,6 +17,8 @@ from hlo.passes.options import Target
 _POINTWISE_TILE = 1024  # eight elements a thread
 _PROGRAM_BYTES = 8192  # an H100 starts one program in 1.2 ns, so a light one must move this much to keep up
 _LIGHT_NODES = 24
+_STORES_AT_FULL_TILE = 4  # stores come last, so all their values are in registers at once
+_MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
 _REDUCTION_TILE = 4096
 _LONGEST_RESIDENT_ROW = 16384
 _SORTED_PER_WARP = 1024
@@ -36,12 +38,15 @@ class Schedule:
     grid: tuple[Var, ...]  # slowest first
     num_warps: int = 4
     num_stages: int = 1
+    unrolled: int = 1  # trips of a loop that are written out together
+    whole_tiles: bool = False  # loads in loops repeat along the axes that they lack, so that threads exchange nothing
     group: int = 1  # programs go down this many blocks of the grid's last axis but one before they move along the last
     tma: bool = False  # whether the operands of dots are read through tensor maps, where their addresses allow
     tma_results: bool = False  # and whether results are written through them
     persistent: int = 0  # if set, only this many programs are launched, and each goes through its share of the grid
     pieces: int = 1  # after its loops, a program with products finishes a tile in this many runs of its last dimension
     early: tuple[Load, ...] = ()  # their first tiles are read before all else, and before waiting for earlier kernels
+    in_registers: tuple[Load, ...] = ()  # the matrix units take these left sides from there, not from shared memory
     skips: bool = False  # whether loops leave out the blocks that a mask hides, and mask only where they must
     descending: bool = False  # whether programs take the grid from its end
 
@@ -173,7 +178,8 @@ def _pointwise(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
     is_light = len(kernel.nodes) < _LIGHT_NODES
     full = 4 * _POINTWISE_TILE if len(fast) > 1 else ceil_power(int(_PROGRAM_BYTES / moved)) if is_light else 0
     full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
-    budget = min(max(floor_power(points(grid) / target.units), 128), full)
+    full //= ceil_power(-(-len(kernel.stores) // _STORES_AT_FULL_TILE))
+    budget = max(min(floor_power(points(grid) / target.units), full), 128)
     tiler = Tiler(kernel, budget)
     if len(fast) > 1:
         narrow, wide = sorted(fast, key=lambda axis: axis.size)
@@ -187,7 +193,10 @@ def _pointwise(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
         tiler.fill(fast[0], _snug(fast[0].size, budget))
     for axis in reversed(grid):
         tiler.fill(axis)
-    return Stage(kernel, Schedule(tiler.blocks(), grid))
+    looped = [axis.size for axis in kernel.axes if axis not in grid]
+    most = _MOST_UNROLLED if len(looped) == 1 and is_light else 1
+    unrolled = max(count for count in range(1, most + 1) if math.prod(looped) % count == 0)
+    return Stage(kernel, Schedule(tiler.blocks(), grid, unrolled=unrolled, whole_tiles=bool(looped)))
 
 
 def _revisits_rows(kernel: Kernel) -> bool:

@@ -47,9 +47,9 @@ def header(writer: Writer, counter: Var, start: object, stop: object, stages: in
     has_dot = any(isinstance(node, Dot) for node in writer.kernel.collectives)
     if stages is None and not has_dot and writer.schedule.num_stages > 1:
         stages = writer.schedule.num_stages  # by itself, Triton prefetches only for dots
-    return f"for {counter} in " + (
-        f"tl.range({start}, {stop}, num_stages={stages}):" if stages else f"range({start}, {stop}):"
-    )
+    options = f", num_stages={stages}" if stages else ""
+    options += f", loop_unroll_factor={writer.schedule.unrolled}" if writer.schedule.unrolled > 1 else ""
+    return f"for {counter} in {'tl.' * bool(options)}range({start}, {stop}{options}):"
 
 
 def all_trips(writer: Writer, loop: Loop) -> Iterator[Trips]:
@@ -57,8 +57,7 @@ def all_trips(writer: Writer, loop: Loop) -> Iterator[Trips]:
     if any(load in loop.body for load in writer.first_tiles):
         counter = Var(writer.fresh("trip"), 0, -(-extent(writer, axis) // block) - 1)
         yield Trips(FIRST, cursor(writer, axis, ZERO))
-        rest = f"for {counter} in tl.range(1, {counter.size}, loop_unroll_factor=2):"
-        yield Trips(rest, cursor(writer, axis, counter.expr))
+        yield Trips(header(writer, counter, 1, counter.size), cursor(writer, axis, counter.expr))
         return
     if (misaligned := _misaligned_row(writer, axis)) is None:
         count = -(-extent(writer, axis) // block)

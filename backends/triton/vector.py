@@ -62,7 +62,7 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
         tiler = Tiler(kernel, floor_power(per_thread * 32 * warps / len(matrices)))
         tiler.fill(across, width)
         tiler.fill(depth)
-        schedule = Schedule(tiler.blocks(), structure.parallel, warps, early=early)
+        schedule = Schedule(tiler.blocks(), structure.parallel, warps, unrolled=2, early=early)
         runs = target.units // schedule.programs
         is_long = depth.size * width * size > _WORTH_SPLITTING
         if runs > 1 and is_long and depth in structure.splittable:

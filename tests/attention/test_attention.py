@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import hlo
 from hlo.frontends.tracing import trace_to_hlo
@@ -62,3 +63,23 @@ def test_huge_scores_stay_finite():
     q, k, v = qkv(20, 20, dtype=jnp.float32)
     got = hlo.hlo_jit(causal, backend="triton-interpreter")(q * 1e12, k, v)
     np.testing.assert_allclose(got, causal(q * 1e12, k, v), atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_scores_that_grow_along_the_keys_at_every_rate(dtype, backend):
+    """The shift lags behind the running maximum, by different amounts in the rows of one tile."""
+
+    def attend(rates, positions, values):
+        scores = jnp.einsum("qd,kd->qk", rates, positions, preferred_element_type=jnp.float32)
+        return jax.nn.softmax(scores).astype(dtype) @ values
+
+    rates = (
+        jnp.zeros((128, 64)).at[:, 0].set(jnp.concatenate([jnp.linspace(-4, 40, 64), jnp.zeros(63), jnp.array([9])]))
+    )
+    positions = jnp.zeros((384, 64)).at[:, 0].set(jnp.linspace(0, 2, 384))
+    args = [x.astype(dtype) for x in (rates, positions, 1 + jax.random.uniform(jax.random.key(0), (384, 64)))]
+    assert "SCALED" in "".join(kernel.code for kernel in hlo.explain(attend, backend="triton")(*args).kernels)
+    got = np.asarray(hlo.hlo_jit(attend, backend=backend)(*args), np.float64)
+    rates, positions, values = (np.asarray(x, np.float64) for x in args)
+    np.testing.assert_allclose(got, softmax(rates @ positions.T, axis=1) @ values, rtol=float(jnp.finfo(dtype).eps))

@@ -78,7 +78,8 @@ _INSTRUCTIONS: dict[str, Function] = {
     "rsqrt": _reciprocal_root,
     "div": np.divide,
     "cvt.rna.tf32.f32": _nearest_tf32,
-    "prefetch": np.zeros_like,
+    "mov": np.positive,
+    "mul": np.multiply,
 }
 
 
@@ -115,7 +116,7 @@ class Libdevice:
 
 
 def inline_asm(asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
-    instruction = asm.split()[0]
+    instruction = asm.split()[0].strip("/*")
     function = _INSTRUCTIONS.get(instruction) or _INSTRUCTIONS.get(instruction.split(".")[0])
     if function is None:
         raise NotImplementedError(f"the interpreter has no PTX instruction {instruction}")

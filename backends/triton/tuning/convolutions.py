@@ -96,7 +96,8 @@ class _Steps:
 
     def _write(self, role: Role, extra: Sequence[PadDim], shape: Shape) -> Ref:
         """Where the library finds an operand."""
-        value = self._adjusted(self._op.operands[role.array], role, extra)
+        # As a root, an update would write only its own part.
+        value = self._builder.op("copy", self._adjusted(self._op.operands[role.array], role, extra))
         inputs = region_of(self._fusion).inputs
         kernel = lower(Region(_members([value]), inputs, [value], [shape]))
         if source := _copied(kernel):

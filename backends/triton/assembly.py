@@ -1,0 +1,32 @@
+"""What Triton cannot say by itself, as inline PTX.
+
+Each block starts with a comment that names the one instruction whose result it has, which is all that the interpreter
+needs to know.
+"""
+
+from hlo.dtypes import DType
+
+_WORD_BITS = 32
+_MOST_SCALED_AT_ONCE = 64
+
+
+def in_registers(tile: str, dtype: DType) -> str:
+    """The tile itself. As it no longer comes straight from a load, the matrix units take it from registers."""
+    return _block("/*mov*/ mov.b32 $0, $1;", "=r,r", [tile], f"{tile}.dtype", _WORD_BITS // dtype.bits)
+
+
+def scaled_unless_one(tile: str, scales: str, per_thread: int) -> str:
+    """The product of two f32 tiles. A warp whose scales are all one jumps over the multiplications."""
+    count = min(per_thread, _MOST_SCALED_AT_ONCE)
+    lines = [f".reg .pred p<{2 * count}>;"]
+    # Most of a thread's scales are one and the same register, and in a balanced tree ptxas merges their tests.
+    lines += [f"setp.neu.f32 p{count + n}, ${2 * count + n}, 1.0;" for n in range(count)]
+    lines += [f"or.pred p{n}, p{2 * n}, p{2 * n + 1};" for n in range(count - 1, 0, -1)]
+    lines += ["vote.sync.any.pred p0, p1, 0xffffffff;", "@!p0 bra.uni SCALED;"]
+    lines += [f"mul.rn.f32 ${n}, ${n}, ${2 * count + n};" for n in range(count)]
+    registers = ",".join(["=f"] * count + [str(n) for n in range(count)] + ["f"] * count)
+    return _block(f"/*mul*/ {{ {' '.join(lines)} SCALED: }}", registers, [tile, scales], "tl.float32", count)
+
+
+def _block(text: str, registers: str, operands: list[str], dtype: str, pack: int) -> str:
+    return f'tl.inline_asm_elementwise("{text}", "{registers}", [{", ".join(operands)}], {dtype}, True, {pack})'
