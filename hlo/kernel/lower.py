@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from hlo.indexing import Index, address
 from hlo.ir import Instruction
-from hlo.kernel import arithmetic, ordered, products, reductions, updates, views
+from hlo.kernel import arithmetic, joins, ordered, products, reductions, updates, views
 from hlo.kernel.ir import Buffer, Constant, Guard, Kernel, Node, Refusal, Results, Store
 from hlo.kernel.place import place, written
 from hlo.kernel.region import Lowering, Region, Request, Rule, Steps, region_of
@@ -37,8 +37,8 @@ def lower_fusion(fusion: Instruction, *, strict: bool = False) -> Kernel:
 
 def lower(region: Region, *, budget: int | None = None) -> Kernel:
     """The region's kernel. Raises `Refusal` if it has none, or if it takes more than `budget` steps to make."""
-    lowering = place(region)
-    stores = Driver(lowering, budget).run(_stores(lowering))
+    lowering, rule = (Lowering(region), joins.stores) if joins.is_even_join(region) else (place(region), _stores)
+    stores = Driver(lowering, budget).run(rule(lowering))
     return Kernel.over(lowering.axes, stores)
 
 

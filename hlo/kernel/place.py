@@ -87,7 +87,7 @@ def _seed_ordered(lowering: Lowering, op: Instruction) -> Homes:
     yield op, index
 
 
-def _is_hero(op: Instruction) -> bool:
+def is_hero(op: Instruction) -> bool:
     return op.opcode in SEEDS and (op.opcode != "reduce-window" or _keeps_index(op))
 
 
@@ -106,7 +106,7 @@ def place(region: Region) -> Lowering:
     """A lowering in which what every root writes has a home."""
     rank = {opcode: number for number, opcode in enumerate(SEEDS)}
     fed = _fed_by_dots(region)  # of two chained products, the later has the kernel's parallel axes
-    heroes = sorted(filter(_is_hero, region.members), key=lambda op: (rank[op.opcode], op not in fed, -_work(op)))
+    heroes = sorted(filter(is_hero, region.members), key=lambda op: (rank[op.opcode], op not in fed, -_work(op)))
     for hero in heroes[:_HEROES_TRIED]:
         lowering = Lowering(region)
         if _spread(lowering, SEEDS[hero.opcode](lowering, hero)):

@@ -79,7 +79,8 @@ def _overwriters(kernel: Kernel, operand: int) -> list[Store]:
     if any(isinstance(node, Dot) for node in readers):
         return []  # each tile of a dot reads whole rows
     place, size = loads[0].address, loads[0].dtype.itemsize
-    candidates = [s for s in kernel.stores if s.address == place and s.dtype.itemsize == size and not s.atomic]
+    alone = [s for s in kernel.stores if sum(other.buffer == s.buffer for other in kernel.stores) == 1]
+    candidates = [s for s in alone if s.address == place and s.dtype.itemsize == size and not s.atomic]
     if kernel.collectives:
         candidates = [store for store in candidates if _is_after_every_read(kernel, store, loads, readers)]
     # Programs that differ along an axis that the address lacks would all read one element.

@@ -13,6 +13,7 @@ from hlo.passes.expand.scan_op import expand_scan_op
 from hlo.passes.expand.scatter import expand_scatter
 from hlo.passes.expand.select_and_scatter import expand_select_and_scatter
 from hlo.passes.expand.short_dots import expand_short_dots
+from hlo.passes.expand.short_reductions import expand_short_reductions
 from hlo.passes.expand.sort import expand_sort
 from hlo.passes.expand.top_k import expand_top_k
 from hlo.passes.expand.trivial import broadcast_scalar_operands, remove_annotations
@@ -35,6 +36,7 @@ PASSES: dict[str, Pass] = {
     "bitcast_dtypes_expander": expand_bitcast_convert,
     "combiner-flattener": flatten_combiners,
     "map-inliner": inline_maps,
+    "short-reduce-expander": expand_short_reductions,
     "sort-expander": expand_sort,
     "topk-decomposer": expand_top_k,
     "reduce-window-rewriter": expand_cumulative,

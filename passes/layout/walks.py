@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hlo.convolutions import as_layer
+from hlo.convolutions import RESULT, as_layer
 from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
@@ -98,11 +98,17 @@ def walk_of(instruction: Instruction) -> Walk:
 
 
 def _channels(fusion: Instruction) -> dict[int, int]:
-    """For each operand that a convolution slides over, its channels. Only along those are its tiles aligned."""
+    """The channels of each array that a convolution slides over. Only along those are its tiles aligned.
+
+    What it gives counts too, so that the elementwise kernels between two layers have nothing to transpose.
+    """
     channels: dict[int, int] = {}
     for op in fusion.attributes["calls"].instructions if fusion.opcode == "fusion" else ():
         layer = as_layer(op) if op.opcode == "convolution" else None
         for role in (layer.image, layer.output) if layer else ():
+            if role.array == RESULT:
+                alike = (array for array, shape in enumerate(array_shapes(fusion)) if shape.dims == op.dims)
+                channels = dict.fromkeys(alike, role.dims[1]) | channels
             sources = post_order(op.operands[role.array :][:1], lambda x: x.operands if x.opcode in ELEMENTWISE else ())
             channels |= {x.attributes["number"]: role.dims[1] for x in sources if x.opcode == "parameter" and x.dims}
     return channels
