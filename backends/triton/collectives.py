@@ -140,8 +140,8 @@ class Accumulators:
                 writer.line(f"{total.text} = {writer.broadcast(start, axes)}")
         # Rescaling a product's totals is a fifth of attention's arithmetic, and is seldom needed if the shift may lag.
         self.lagging: dict[Node, Value] = {}
-        for node, peak in loop.online.items():
-            if isinstance(node, Dot) and node.dtype is peak.dtype is F32 and not self.selects_weights:
+        for total_of, peak in loop.online.items():
+            if isinstance(total_of, Dot) and total_of.dtype is peak.dtype is F32 and not self.selects_weights:
                 self.lagging[peak] = Value(writer.fresh("shift"), self.totals[peak][0].axes)
                 writer.line(f"{self.lagging[peak].text} = {self.totals[peak][0].text}")
 

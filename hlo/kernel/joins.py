@@ -23,8 +23,8 @@ def is_even_join(region: Region) -> bool:
     if others or root.opcode != "concatenate" or root not in region.members or any(map(is_hero, region.members)):
         return False
     (dim,) = root.attributes["dimensions"]
-    sizes = [operand.dims[dim] for operand in root.operands]
-    return min(sizes) * shape.strides[dim] >= _SHORTEST_RUN and max(sizes) * len(sizes) <= _MOST_IDLE * sum(sizes)
+    sizes: list[int] = [operand.dims[dim] * shape.strides[dim] for operand in root.operands]
+    return min(sizes) >= _SHORTEST_RUN and max(sizes) * len(sizes) <= _MOST_IDLE * sum(sizes)
 
 
 def stores(lowering: Lowering) -> Stores:

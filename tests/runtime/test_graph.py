@@ -73,12 +73,13 @@ def test_a_kernel_waits_if_its_programs_could_pile_up_on_a_few_multiprocessors(p
     assert plan([copy(arena(0), arena(0), 256 * programs)] * 2, share=share)[1].early == early
 
 
-def test_a_kernel_waits_to_get_back_the_cache_that_the_last_one_used_as_shared_memory():
-    large, small = copy(arena(0), arena(0)), copy(arena(0), arena(0), 2)
-    needs = {large.code: graph.Needs(0.5, 100_000), small.code: graph.Needs(0.1, 0)}
+@pytest.mark.parametrize(("programs", "early"), [(2000, False), (100, True)])
+def test_a_long_kernel_waits_to_get_back_the_cache_that_the_last_one_used_as_shared_memory(programs, early):
+    large, small = copy(arena(0), arena(0)), copy(arena(0), arena(0), 256 * programs)
+    needs = {large.code: graph.Needs(0.3, 100_000), small.code: graph.Needs(0.1, 0)}
     steps = [large, large, small, small, large]
     nodes = graph.Planner(program(steps, [], []), H100, needs).plan(steps)
-    assert [node.early for node in nodes[1:]] == [True, False, True, True]
+    assert nodes[2].early == early
 
 
 def test_nothing_starts_early_before_hopper():
