@@ -120,3 +120,16 @@ def channels_first_grad(full: bool) -> Workload:
 
     filters = [_filters(3, channels, channels, F32).transpose(3, 2, 0, 1) for _ in range(3)]
     return Workload(_gradient(forward), (filters, normal(batch, channels, size, size)))
+
+
+@network
+def odd_vocabulary_grad(full: bool) -> Workload:
+    """A language model's last layer at GPT-2's own size, to which no row of the logits is aligned."""
+    rows, width, vocabulary = (8192, 768, 50257) if full else (24, 32, 301)
+
+    def loss(x: jax.Array, tokens: jax.Array, labels: jax.Array) -> Any:
+        return workloads.cross_entropy(x @ tokens.T, labels)
+
+    tokens = normal(vocabulary, width, dtype=workloads.BF16, scale=0.02)
+    args = normal(rows, width, dtype=workloads.BF16), tokens, integers(rows, below=vocabulary)
+    return Workload(jax.value_and_grad(loss, (0, 1)), args, 6 * rows * width * vocabulary)

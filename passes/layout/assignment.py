@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from hlo.ir import Computation, Instruction, Module
 from hlo.passes.layout.classes import Classes, KernelUse, LayoutClass, View
 from hlo.passes.layout.views import Layout, operand_layout, result_layout, significant
-from hlo.passes.layout.walks import Walk, walk_of
+from hlo.passes.layout.walks import Walk, is_misaligned, walk_of
 from hlo.passes.layout.weights import turned_weights
 from hlo.passes.memory.copy_insertion import with_copies
 from hlo.passes.options import Options
@@ -183,10 +183,10 @@ class _Chooser:
         return self._walks[instruction]
 
     def _cost(self, group: list[LayoutClass]) -> float:
-        cost = 0.0
+        cost, on_gpu = 0.0, self._options.target.platform == "gpu"
         for use in {use.instruction: use for array in group for use in array.kernels}.values():
             if use.instruction.operands:
-                cost += use.weight * self._walk(use.instruction).cost([array.layout for array in use.arrays])
+                cost += use.weight * self._walk(use.instruction).cost([array.layout for array in use.arrays], on_gpu)
         moving = {view.instruction: view for array in group for view in array.views if _moves_data(view)}
         return cost + sum(2 * view.weight * view.instruction.shape.nbytes for view in moving.values())
 
@@ -209,7 +209,7 @@ def _may_gain(array: LayoutClass) -> bool:
     """A quick test that spares most kernels from being lowered: row-major suits those that turn nothing."""
     if len(significant(row_major(array.shape.rank), array.shape.dims)) < 2:
         return False
-    return any(map(_moves_data, array.views)) or any(map(_turns, array.kernels))
+    return is_misaligned(array.shape, -1) or any(map(_moves_data, array.views)) or any(map(_turns, array.kernels))
 
 
 def _turns(use: KernelUse) -> bool:

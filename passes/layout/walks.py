@@ -19,7 +19,9 @@ from hlo.shape import Shape, row_major
 # Costs are in bytes moved. A tiled transpose wastes about half as much again; scattered elements waste whole sectors.
 _TRANSPOSED = 0.5
 _SCATTERED = 4.0
-_SECTOR_BYTES = 32
+_MISALIGNED = 2.0  # a large matrix whose rows are not whole vectors is copied before the matrix units read it
+_SECTOR_BYTES, _VECTOR_BYTES = 32, 16
+_WORTH_ALIGNING = 4 << 20  # bytes
 
 
 class Pace(NamedTuple):
@@ -41,7 +43,7 @@ class Walk:
     tile_axes: frozenset[Var] | None  # the axes of a matrix kernel's tiles, along any of which it reads equally well
     summed_axes: frozenset[Var] = frozenset()  # those of them that it sums along
 
-    def cost(self, layouts: Sequence[Layout | None]) -> float:
+    def cost(self, layouts: Sequence[Layout | None], on_gpu: bool) -> float:
         """The bytes wasted under these layouts of the operands and results. An undecided one wastes nothing."""
         cost, minors = 0.0, []
         for access in self.accesses:
@@ -55,6 +57,8 @@ class Walk:
                 cost += _SCATTERED * shape.nbytes
             else:
                 minors.append((pace, access))
+                if on_gpu and self.tile_axes and is_misaligned(shape, stored[0]):
+                    cost += _MISALIGNED * shape.nbytes
         if self.tile_axes is not None:
             return cost
         # The kernel runs fastest along one pace, and transposes what moves at that pace in another dimension.
@@ -64,6 +68,10 @@ class Walk:
             if widest.shape.size == max(access.shape.size for _, access in minors)
         )
         return cost + _TRANSPOSED * min(transposed, default=0)
+
+
+def is_misaligned(shape: Shape, minor: int) -> bool:
+    return shape.nbytes >= _WORTH_ALIGNING and shape.dims[minor] * shape.dtype.itemsize % _VECTOR_BYTES != 0
 
 
 def array_shapes(instruction: Instruction) -> list[Shape]:
