@@ -111,7 +111,7 @@ def toolchain() -> str:
     except importlib.metadata.PackageNotFoundError:
         raise SetupError("GPU kernels need Triton, which runs on Linux: `pip install triton`.") from None
     settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(("TRITON_", "PTXAS_")))
-    return cache.key(version, _WORKER.read_bytes(), repr(settings))
+    return cache.key(version, *(_WORKER.with_stem(name).read_bytes() for name in ("worker", "repairs")), repr(settings))
 
 
 def _key(request: str) -> str:

@@ -1,6 +1,6 @@
 """The process in which Triton compiles: one JSON request a line in, one JSON reply a line out. See `build`.
 
-It runs as a script and imports nothing of ours, so that it starts quickly.
+It runs as a script and imports next to nothing of ours, so that it starts quickly.
 """
 
 import contextlib
@@ -21,6 +21,8 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource, make_backend
 
+from hlo.backends.triton import hazards, repairs
+
 _IDLE_SECONDS = 30
 
 
@@ -30,20 +32,6 @@ def _define(name: str, source: str) -> Any:
     namespace: dict[str, Any] = {"__name__": "kernel"}
     exec(compile(source, filename, "exec"), namespace)
     return namespace[name]
-
-
-def _without_negations(ptx: str) -> str:
-    """ptxas 12.8 and 12.9 drop a negation that feeds a three-way integer minimum or maximum. So -x becomes ~(x - 1)."""
-    return re.sub(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);", r"add.s\1 \2, \3, -1; not.b\1 \2, \2;", ptx)
-
-
-def _with_whole_waits(ptx: str) -> str:
-    """Triton lets products whose left side is in registers run on into the loop's next trip, which overwrites those
-    registers (its issue 9433). So the wait after a trip's last product becomes a wait for them all."""
-    if not re.search(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{", ptx):
-        return ptx
-    last_wait = r"(wgmma\.wait_group\.sync\.aligned) [1-9]\d*(?=(?:(?!wgmma\.mma_async).)*?\$L__BB)"
-    return re.sub(last_wait, r"\1 0", ptx, flags=re.DOTALL)
 
 
 def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -66,7 +54,7 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     outputs = {}
     for stage, lower in stages.items():
         module = lower(module, metadata)
-        outputs[stage] = module = _with_whole_waits(_without_negations(module)) if stage == "ptx" else module
+        outputs[stage] = module = repairs.repair(module) if stage == "ptx" else module
     return outputs, metadata
 
 
@@ -75,6 +63,10 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
         outputs, metadata = _run_stages(request)
     if metadata["global_scratch_size"]:
         raise ValueError("it needs scratch memory of Triton's own; pass descriptors as arguments")
+    if repairs.reads_registers(outputs["ptx"]):
+        faults = hazards.find(hazards.disassemble(outputs["cubin"], triton.knobs.nvidia.nvdisasm.path))
+        if faults:
+            raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{faults[0]}`")
     return {
         "name": metadata["name"],
         "cubin": outputs["cubin"].hex(),

@@ -1,9 +1,7 @@
 """The matrix units read their left side from registers while later instructions run, so nothing may write those."""
 
 import itertools
-import re
-import subprocess
-from pathlib import Path
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +10,9 @@ import pytest
 import triton
 
 import hlo
+from bench.workloads import attend
 from hlo.backends.compile import compile_module
-from hlo.backends.triton import build, generate
+from hlo.backends.triton import build, generate, hazards, repairs
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.passes.options import Options
 from tests.attention.programs import causal, with_gradient
@@ -23,45 +22,22 @@ PROGRAMS = {
     "converted": (lambda x, w: x.astype(BF16) @ w, (8192, 4096, F32), (4096, 128, BF16)),
     "scaled": (lambda x, s, w: (x * s) @ w, (8192, 2048, BF16), (2048, BF16), (2048, 128, BF16)),
     "turned": (lambda x, dy: x.T @ dy, (8192, 1536, F32), (8192, 384, F32)),
+    "unmasked": (partial(attend, causal=False), *[(4, 512, 4, 64, BF16)] * 3),
     "attention": (with_gradient(causal), *[(2, 1024, 4, 64, BF16)] * 3),
 }
 
 
-def disassemble(cubin, folder):
-    (path := folder / "kernel.cubin").write_bytes(cubin)
-    tool = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
-    text = subprocess.run([tool, "-c", path], capture_output=True, text=True, check=True).stdout
-    return [re.sub(r"/\*\w+\*/", "", line).strip() for line in text.splitlines()]
-
-
-def with_loops_twice(lines):
-    for number, line in enumerate(lines):
-        yield line
-        if (jump := re.match(r"@\S+ BRA.*\((\.L\w+)\)", line)) and f"{jump[1]}:" in lines[:number]:
-            yield from lines[lines.index(f"{jump[1]}:") : number]
-
-
-def overwrites(lines):
-    """The instructions that write a register which a product in flight may still read."""
-    committed, issued = [], set()
-    for line in with_loops_twice(lines):
-        if "GMMA" in line:
-            if left := re.search(r"GMMA\S* R\d+, R(\d+),", line):
-                issued |= set(range(int(left[1]), int(left[1]) + 4))
-            if "gsb0" in line:
-                committed, issued = [*committed, issued], set()
-        elif wait := re.search(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", line):
-            committed = committed[max(len(committed) - int(wait[1], 16), 0) :]
-        elif write := re.match(r"(?:@\S+ )?(?!ST|RED|SHFL)(\S+) R(\d+),", line):
-            width = 4 if re.search(r"\.128|LDSM.*\.4", write[1]) else 2 if re.search(r"\.64|WIDE|CS2R", write[1]) else 1
-            if issued.union(*committed) & set(range(int(write[2]), int(write[2]) + width)):
-                yield line
-
-
-def test_the_check_sees_an_overwrite_across_a_loop():
-    loop = [".L_x_0:", "LDS.64 R90, [R7] ;", "HGMMA.64x128x16.F32.BF16 R24, R88, gdesc[UR20], R24, gsb0 ;"]
+def test_a_write_in_the_next_trip_is_found_unless_all_products_were_waited_for():
+    loop = [".L_x_0:", "LDS.128 R88, [R7] ;", "HGMMA.64x128x16.F32.BF16 R24, R88, gdesc[UR20], R24, gsb0 ;"]
     for pending, expected in (("0x1", [loop[1]]), ("0x0", [])):
-        assert list(overwrites([*loop, f"WARPGROUP.DEPBAR.LE gsb0, {pending} ;", "@P0 BRA `(.L_x_0) ;"])) == expected
+        assert hazards.find([*loop, f"WARPGROUP.DEPBAR.LE gsb0, {pending} ;", "@P0 BRA `(.L_x_0) ;"]) == expected
+
+
+def test_a_write_to_a_side_from_before_the_loop_is_found():
+    product = ["HGMMA.64x64x16.F32.BF16 R24, R100, gdesc[UR4], RZ, !UPT, gsb0 ;", "WARPGROUP.DEPBAR.LE gsb0, 0x0 ;"]
+    for register, faults in ((103, 1), (104, 0)):
+        loop = [".L_x_4:", *product, f"F2FP.BF16.F32.PACK_AB R{register}, R15, R12 ;", "@P0 BRA `(.L_x_4) ;"]
+        assert len(hazards.find(loop)) == faults
 
 
 def compiled(name, backend, candidate, monkeypatch):
@@ -76,11 +52,10 @@ def compiled(name, backend, candidate, monkeypatch):
 
 @pytest.mark.parametrize("candidate", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_no_register_is_written_while_a_product_reads_it(name, candidate, tmp_path, monkeypatch):
+def test_the_repaired_kernels_pass_the_check(name, candidate, monkeypatch):
     binaries = build.build(compiled(name, "triton", candidate, monkeypatch).program.codes)
-    listings = [disassemble(binary.cubin, tmp_path) for binary in binaries]
-    assert candidate or any(re.search(r"GMMA\S* R\d+, R\d+,", line) for lines in listings for line in lines)
-    assert [line for lines in listings for line in overwrites(lines)] == []
+    assert candidate or any(repairs.reads_registers(binary.ptx) for binary in binaries)
+    assert not any(hazards.find(hazards.disassemble(b.cubin, triton.knobs.nvidia.nvdisasm.path)) for b in binaries)
 
 
 @pytest.mark.gpu
@@ -92,3 +67,31 @@ def test_large_products_through_registers_are_exact(name, candidate, monkeypatch
     arrays = [rng.integers(-1, 2, dims).astype(dtype) for *dims, dtype in shapes]
     (got,) = compiled(name, "triton", candidate, monkeypatch)(*arrays)
     np.testing.assert_array_equal(got, jax.jit(function)(*arrays))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("candidate", range(3))
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_over_many_trips_with_each_tile(is_causal, size, candidate, monkeypatch):
+    function = with_gradient(partial(attend, causal=is_causal))
+    monkeypatch.setitem(PROGRAMS, "long", (function, *[(2, 512, 2, size, BF16)] * 3))
+    arrays = list(np.random.default_rng(0).normal(size=(3, 2, 512, 2, size)).astype(BF16))
+    expected = jax.jit(function)(*(x.astype(F32) for x in arrays))
+    for got, want in zip(
+        compiled("long", "triton", candidate, monkeypatch)(*arrays), jax.tree.leaves(expected), strict=True
+    ):
+        assert np.linalg.norm(got.astype(F32) - want) < 0.01 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize(
+    ("threads", "after", "barriers"),
+    [
+        (256, "st.shared.b32 [a], b;", 1),
+        (256, "bar.sync 0; st.shared.b32 [a], b;", 1),
+        (128, "st.shared.b32 [a], b;", 0),
+    ],
+)
+def test_a_barrier_parts_the_products_of_several_warp_groups_from_writes_to_shared_memory(threads, after, barriers):
+    repaired = repairs.repair(f".reqntid {threads}\nwgmma.wait_group.sync.aligned 0;\n{after}")
+    assert repaired.partition("st.shared")[0].count("bar.sync") == barriers

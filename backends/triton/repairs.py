@@ -1,0 +1,58 @@
+"""Changes to Triton's PTX that steer round faults in Triton and in ptxas. `hazards` checks the last two."""
+
+import re
+
+_WARP_GROUP = 128  # threads
+_LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
+_BLOCK = re.compile(r"^\$L__BB\w+:", re.MULTILINE)
+
+
+def repair(ptx: str) -> str:
+    ptx = _with_barriers(_without_negations(ptx))
+    return _with_held_sides_kept(_with_whole_waits(ptx)) if reads_registers(ptx) else ptx
+
+
+def reads_registers(ptx: str) -> bool:
+    """Whether the matrix units take the left side of some product from registers."""
+    return bool(_LEFT_IN_REGISTERS.search(ptx))
+
+
+def _without_negations(ptx: str) -> str:
+    """ptxas 12.8 and 12.9 drop a negation that feeds a three-way integer minimum or maximum. So -x becomes ~(x - 1)."""
+    return re.sub(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);", r"add.s\1 \2, \3, -1; not.b\1 \2, \2;", ptx)
+
+
+def _with_barriers(ptx: str) -> str:
+    """Four warps wait only for their own products, yet Triton may let them go on to overwrite shared memory that
+    four others still read (its pull request 9484). So unless a barrier comes first, each wait gets one."""
+    threads = re.search(r"\.reqntid (\d+)", ptx)
+    if not threads or int(threads[1]) <= _WARP_GROUP:
+        return ptx
+    unguarded = r"(?=(?:(?!bar\.sync|wgmma\.wait_group).)*?(?:st\.shared|stmatrix|cp\.async|\$L__BB))"
+    return re.sub(rf"(wgmma\.wait_group\.sync\.aligned \d+;){unguarded}", r"\1 bar.sync 0;", ptx, flags=re.DOTALL)
+
+
+def _with_whole_waits(ptx: str) -> str:
+    """Triton lets such products run on into a loop's next trip, which overwrites their registers (its issue 9433).
+
+    So the wait after a trip's last product becomes a wait for them all.
+    """
+    last_wait = r"(wgmma\.wait_group\.sync\.aligned) [1-9]\d*(?=(?:(?!wgmma\.mma_async).)*?\$L__BB)"
+    return re.sub(last_wait, r"\1 0", ptx, flags=re.DOTALL)
+
+
+def _with_held_sides_kept(ptx: str) -> str:
+    """ptxas 12.8 and 12.9 may reuse the registers of a left side that only a loop's later trips still need.
+
+    So those that come from an earlier block are used once more at the end, by stores that never happen.
+    """
+    held: dict[str, None] = {}
+    for block in _BLOCK.split(ptx):
+        for product in _LEFT_IN_REGISTERS.finditer(block):
+            before = block[: product.start()]
+            held |= {name: None for name in re.findall(r"%\w+", product[1]) if not re.search(rf"{name}\b", before)}
+    if not held:
+        return ptx
+    stores = "".join(f"@never st.volatile.shared.b32 [depth], {name}; " for name in held)
+    uses = f"{{ .reg .pred never; .reg .b32 depth; mov.u32 depth, %ctaid.z; setp.ne.u32 never, depth, 0; {stores}}}"
+    return re.sub(r"^\s*ret;", f"{uses}\nret;", ptx, flags=re.MULTILINE)
