@@ -30,6 +30,7 @@ class TensorMap:
     dims: tuple[int, ...]
     strides: tuple[int, ...]
     block: tuple[int, ...]
+    rounds: bool = False  # from f32 to the nearest TF32, on the way in
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from hlo.errors import InternalError
 
 DIRECT_LAUNCHES = 1  # a launch takes the host 3.3 µs, and so does a whole graph; one kernel is spared making the graph
 _UNIT_THREADS, _UNIT_REGISTERS = 2048, 65536
+_TF32 = 11  # a CUtensorMapDataType
 _SMALL_TENSOR_BYTES = 128 * 1024
 _LAST_DRIVER_TO_MISFLAG = 13010  # these mark a small tensor's TMA descriptor as large, which can read past its end
 
@@ -159,7 +160,7 @@ class _CallWriter:
         span = size * (1 + sum((dim - 1) * stride for dim, stride in zip(tensor.dims, tensor.strides)))
         misflagged = span <= _SMALL_TENSOR_BYTES and self._device.driver_version <= _LAST_DRIVER_TO_MISFLAG
         self.out.word(_ParameterKind.TENSOR_MAP, self.out.slots.of(place), place.offset + size * tensor.offset)
-        self.out.word(form.element_type, form.swizzle, misflagged)
+        self.out.word(_TF32 if tensor.rounds else form.element_type, form.swizzle, misflagged)
         self.out.words(tensor.dims[::-1])
         self.out.words([size * stride for stride in tensor.strides[-2::-1]] or [0])  # the driver wants no null array
         self.out.words(form.box[::-1])

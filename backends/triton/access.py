@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from hlo.backends.triton import assembly
@@ -9,7 +10,7 @@ from hlo.backends.triton.tensor_maps import memory_order, tensor_map
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.indexing import ZERO, Expr
 from hlo.kernel.ir import Dot, Load, Store
-from hlo.kernel.structure import traffic
+from hlo.kernel.structure import only_feeds_tf32, traffic
 
 _LARGER_THAN_CACHE = 64 << 20  # bytes
 _ATOMICS = {"add": "add", "maximum": "max", "minimum": "min", "and": "and", "or": "or", "xor": "xor"}
@@ -88,6 +89,9 @@ def _mapped(writer: Writer, node: Load | Store) -> _Mapped | None:
     if found is None:
         return None
     tensor, atoms = found
+    if isinstance(node, Load) and only_feeds_tf32(writer.kernel, node):
+        tensor = replace(tensor, rounds=True)
+        writer.rounded.add(node)
     lanes = dict.fromkeys(writer.lanes.values(), ZERO)
     origin = (writer.index(writer.here(atom.expr).substitute(lanes)).text for atom in atoms)
     return _Mapped(writer.argument(node.buffer, tensor), f"[{', '.join(origin)}]", tensor.block)

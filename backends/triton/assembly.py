@@ -1,7 +1,6 @@
 """What Triton cannot say by itself, as inline PTX.
 
-Each block starts with a comment that names the one instruction whose result it has, which is all that the interpreter
-needs to know.
+A block may start with a comment that names the one instruction whose result it has, for the interpreter to run.
 """
 
 from hlo.dtypes import DType
@@ -13,6 +12,10 @@ _MOST_SCALED_AT_ONCE = 64
 def in_registers(tile: str, dtype: DType) -> str:
     """The tile itself. As it no longer comes straight from a load, the matrix units take it from registers."""
     return _block("/*mov*/ mov.b32 $0, $1;", "=r,r", [tile], f"{tile}.dtype", _WORD_BITS // dtype.bits)
+
+
+def nearest_tf32(tile: str) -> str:
+    return _block("cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], "tl.float32", 1)
 
 
 def scaled_unless_one(tile: str, scales: str, per_thread: int) -> str:

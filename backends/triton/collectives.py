@@ -13,7 +13,7 @@ from hlo.kernel.graph import Graph, is_narrow
 from hlo.kernel.ir import Argument, Collective, Compute, Dot, Function, Load, Node, Pick, Reduce
 from hlo.kernel.nest import Loop
 from hlo.kernel.ordered import Scan
-from hlo.kernel.structure import downstream, exponential_of
+from hlo.kernel.structure import downstream, exponential_of, is_tf32
 
 _PRECISIONS = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}
 _LAG = 6  # how far a shift may fall behind the running maximum. The weights then still fit an f16
@@ -61,7 +61,10 @@ def _dot_side(writer: Writer, node: Dot, side: Node, axes: Axes) -> str:
     value = writer.values[side]
     if not isinstance(side, Load) and (inside := writer.holds(writer.margins([node.axis]))):
         value = writer.combine(f"tl.where({{}}, {{}}, {literal(0, side.dtype)})", inside, value)
-    return writer.broadcast(value, axes)
+    tile = writer.broadcast(value, axes)
+    # The matrix units truncate, which makes every product a little too small. A copy in scratch is rounded already.
+    is_rounded = side in writer.rounded or (isinstance(side, Load) and side.buffer.role == "scratch")
+    return writer.assign(assembly.nearest_tf32(tile)) if is_tf32(node) and not is_rounded else tile
 
 
 def masked_operands(writer: Writer, node: Reduce | Scan, axes: Axes) -> list[str]:

@@ -15,8 +15,9 @@ from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_powe
 from hlo.backends.triton.schedule import plans as plain_plans
 from hlo.dtypes import F32
 from hlo.indexing import Var
+from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Store, reachable
-from hlo.kernel.structure import analyse, contiguous_run, points, traffic, work
+from hlo.kernel.structure import analyse, contiguous_run, is_tf32, only_feeds_tf32, points, traffic, work
 from hlo.kernel.transform import scratch_end, through_scratch
 from hlo.ops import OPS
 from hlo.passes.options import Target
@@ -86,25 +87,45 @@ def own_axes(kernel: Kernel, dot: Dot) -> tuple[Var, Var]:
 def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
     """Ways to run the kernel, the likeliest first."""
     products = [_Product(kernel, target)]
-    products += _repacked(products[0])
+    products += _swapped(products[0])
+    products += [repacked for product in products for repacked in _repacked(product)]
     options = [option for product in products for tile in _TILES for option in product.options(tile)]
     for option in _varied(options):
         yield option.product.plan(option)
     yield products[0].plan(products[0].last_resort())
 
 
+def _swapped(product: _Product) -> list[_Product]:
+    """The transposed product, if that spares the larger of two TF32 operands a copy: only the left can be turned."""
+    kernel, rows, columns = product.kernel, product.rows, product.columns
+    is_turned = all(isinstance(side, Load) and contiguous_run(side, product.depth) == 1 for side in product.sides)
+    if not (is_tf32(product.main) and is_turned and columns.size > rows.size):
+        return []
+    axes = tuple({rows: columns, columns: rows}.get(axis, axis) for axis in kernel.axes)
+    return [_Product(Kernel(axes, kernel.stores), product.target)]
+
+
 def _repacked(product: _Product) -> Iterator[_Product]:
     """The same work after operands that the matrix units read slowly are copied, aligned and with their sums minor."""
     while True:
         slow = [side for side in product.sides if product.read_cost(side) > 1 and _is_compact(side)]
+        if is_tf32(product.main):  # the copy is rounded, which would not do for any other use
+            slow = [side for side in slow if only_feeds_tf32(product.kernel, side)]
         if not slow or len(product.preparation) == _MOST_REPACKED:
             return
         side = min(slow, key=lambda side: points(side.axes))
         order = sorted((axis for axis in product.kernel.axes if axis in side.axes), key=lambda a: a == product.depth)
         spacing = _ROW_BYTES if product.depth.size * side.dtype.itemsize > 4 * _ROW_BYTES else _VECTOR_BYTES
         copy, rest = through_scratch(product.kernel, side, order, spacing // side.dtype.itemsize)
+        copy = _rounded_to_tf32(copy) if is_tf32(product.main) else copy
         product = _Product(rest, product.target, (*product.preparation, copy))
         yield product
+
+
+def _rounded_to_tf32(copy: Kernel) -> Kernel:
+    (store,) = copy.stores
+    value = Graph().compute("reduce-precision", F32, store.value, exponent_bits=8, mantissa_bits=10)
+    return Kernel(copy.axes, (replace(store, value=value),))
 
 
 def _is_compact(side: Node) -> bool:
@@ -190,7 +211,9 @@ class _Product:
 
     def read_cost(self, side: Node) -> float:
         """How much slower a large product runs for how this operand reaches the matrix units."""
-        if not isinstance(side, Load):
+        # Without the copy engine, which has no guards, a TF32 operand is rounded in registers.
+        is_mapped = all(isinstance(other, Load) and not other.guard for other in self.sides)
+        if not isinstance(side, Load) or (is_tf32(self.main) and not is_mapped and side.buffer.role != "scratch"):
             return _THROUGH_REGISTERS if self.rows in side.axes else 1.7
         size = side.dtype.itemsize
         along = [axis for axis in (self.depth, self.rows, self.columns) if contiguous_run(side, axis) > 1]
@@ -200,7 +223,7 @@ class _Product:
         # The fastest units transpose only 16-bit operands on the way in.
         if size not in (1, 4) or self.main.precision == "highest" or self.depth in along:
             return 1.0
-        return _THROUGH_REGISTERS if size == 4 and self.rows in side.axes and self.main.precision == "default" else 3.0
+        return _THROUGH_REGISTERS if self.rows in side.axes and is_tf32(self.main) else 3.0
 
     def _blocks(self, tile: Tile) -> dict[Var, int]:
         structure, tiler = self.structure, Tiler(self.kernel, tile.rows * tile.columns)

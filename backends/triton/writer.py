@@ -53,6 +53,7 @@ class Writer:
         self.cursors: dict[Var, Cursor] = {}
         self.values: dict[Node, Value] = {}
         self.first_tiles: dict[Node, Value] = {}  # of the schedule's early loads
+        self.rounded: set[Node] = set()  # loads that the copy engine rounds to TF32
         self.early_lines = 0  # how many lines may run before earlier kernels have ended
         self.rereads: set[object] = set()  # loads that are in several loops
         self.later_reads: Counter[object] = Counter()  # in how many loops after the current one

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hlo.dtypes import F32
 from hlo.indexing import Division, Var
 from hlo.kernel.ir import Collective, Compute, Constant, Dot, Kernel, Load, Node, Reduce, Store
 
@@ -145,6 +146,15 @@ def matrix_operands(kernel: Kernel) -> list[Load]:
         while isinstance(side, Compute) and side.opcode == "convert":
             sides[number] = side = side.operands[0]
     return [side for side in dict.fromkeys(sides) if isinstance(side, Load)]
+
+
+def is_tf32(node: Node) -> bool:
+    """Whether it is a product that reads only the first ten bits of its f32 operands' fractions."""
+    return isinstance(node, Dot) and node.left.dtype is F32 and node.precision == "default"
+
+
+def only_feeds_tf32(kernel: Kernel, node: Node) -> bool:
+    return all(is_tf32(user) for user in kernel.nodes if node in user.inputs)
 
 
 def contiguous_run(access: Load | Store, axis: Var) -> int:

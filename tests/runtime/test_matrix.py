@@ -12,6 +12,7 @@ import scipy.special
 import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import build, generate
+from hlo.frontends.tracing import trace_to_hlo
 from hlo.passes.options import H100, Options
 
 CANDIDATES = 12  # the last ones have tiles so small that the interpreter would take long
@@ -47,6 +48,9 @@ PROGRAMS = {
     "f32, repacked": f"""
         a = f32[520,136] parameter(0)  b = f32[136,72] parameter(1)
         ROOT d = f32[520,72] dot(a, b), {DOT}""",
+    "f32, turned": """
+        a = f32[264,72] parameter(0)  b = f32[264,520] parameter(1)
+        ROOT d = f32[72,520] dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}""",
     "matrix times vector": """
         a = f32[19,4100] parameter(0)  b = f32[4100] parameter(1)
         ROOT d = f32[19] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
@@ -133,3 +137,24 @@ def test_the_short_erfc_of_gelu_epilogues_is_within_a_rounding_at_every_input(dt
         exact = scipy.special.erfc(x.astype(np.float64))
     smallest = max(float(limits.smallest_subnormal), np.finfo(np.float32).tiny)
     np.testing.assert_allclose(got, exact, rtol=0.53 * float(limits.eps), atol=smallest)
+
+
+TF32_PRODUCTS = {
+    "plain": (lambda x, w: x @ w, (512, 256), (256, 128)),
+    "turned": (lambda x, w: x.T @ w, (256, 128), (256, 512)),
+    "computed": (lambda x, w: abs(x) @ abs(w).T, (512, 256), (128, 256)),
+    "small tiles": (lambda x, w: x @ w, (16, 256), (256, 256)),
+    "convolution": (lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME"), (4, 32, 12, 12), (32, 32, 3, 3)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TF32_PRODUCTS)
+def test_tf32_operands_are_rounded_to_nearest(name, monkeypatch):
+    """Truncation would make each sum of positive terms about 7e-4 too small."""
+    function, *shapes = TF32_PRODUCTS[name]
+    arrays = [np.random.default_rng(0).uniform(1, 2, shape).astype(np.float32) for shape in shapes]
+    module = hlo.parse(trace_to_hlo(function, *arrays))
+    (exact,) = hlo.compile(module, "interpreter", optimize=False)(*arrays)
+    for executable in executables(module, "triton", monkeypatch):
+        assert abs(np.mean(executable(*arrays)[0] / exact - 1)) < 5e-5
