@@ -18,8 +18,6 @@ NODES_PER_TRIP = 128  # a longer one repeats its body up to this size inside a w
 LANES = 4  # chains of kernels that run side by side
 ROOMY = 0.5  # of a multiprocessor: two kernels that take no more together start evenly spread
 LITTLE_SHARED_BYTES = 8192  # leaves the L1 cache nearly whole; llama_decode is 13% slower without it
-JOINS = 1
-BRIEF = 8  # programs for each multiprocessor, up to which a kernel is over before the cache matters (batch_decode)
 LOOK_BACK = 16  # a kernel is taken to need everything that is further back than this
 
 
@@ -158,7 +156,7 @@ class Planner:
             tails[lane] = clock[lane] = index
             lane_of.append(lane)
             clocks.append(clock)
-            early = self._may_start_early(action, [actions[i] for i in follows], actions[index : index + 2])
+            early = self._may_start_early(action, [actions[i] for i in follows])
             nodes.append(Node(action, tuple(follows), early))
         return nodes
 
@@ -168,16 +166,22 @@ class Planner:
         # Two kernels that each fill the device gain nothing side by side, and would lose the early start.
         if min(first.code.programs, second.code.programs) >= self._target.units:
             return True
+        if self._is_broad(first.code) or self._is_broad(second.code):
+            return True
         return self._footprint(first).conflicts(self._footprint(second))
+
+    def _is_broad(self, code: Code) -> bool:
+        """Whether it takes shared memory on much of the device. Run beside others, those cost batch_decode 3%."""
+        needs = self._needs.get(code)
+        return bool(needs and needs.shared_bytes > LITTLE_SHARED_BYTES and 3 * code.programs > self._target.units)
 
     def _footprint(self, launch: Launch) -> _Footprint:
         if id(launch) not in self._footprints:
             self._footprints[id(launch)] = _Footprint(launch, self._slots)
         return self._footprints[id(launch)]
 
-    def _may_start_early(self, action: Action, follows: Sequence[Action], coming: Sequence[Action]) -> bool:
-        """`coming` has the action and the one after it."""
-        if self._target.architecture < 90 or len(follows) > JOINS or not all(map(_is_kernel, follows)):
+    def _may_start_early(self, action: Action, follows: Sequence[Action]) -> bool:
+        if self._target.architecture < 90 or len(follows) > 1 or not all(map(_is_kernel, follows)):
             return False
         if not isinstance(action, Launch):
             return isinstance(action, Steer)
@@ -189,15 +193,7 @@ class Planner:
             return False
         before = follows[0] if follows else action  # the run before this one is likely to be of the same program
         assert isinstance(before, Launch)
-        if self._loses_its_cache(action.code, before.code) and any(map(self._streams, coming)):
-            return False
-        return not self._might_pile_up(action.code, before.code)
-
-    def _streams(self, action: Action) -> bool:
-        """Whether it reads so much that the size of the L1 cache limits its speed."""
-        if not isinstance(action, Launch):
-            return False
-        return action.code.programs > BRIEF * self._target.units or any(a.early for a in action.code.arguments)
+        return not (self._loses_its_cache(action.code, before.code) or self._might_pile_up(action.code, before.code))
 
     def _loses_its_cache(self, code: Code, before: Code) -> bool:
         """Shared memory is taken from the L1 cache, and is given back only when a multiprocessor is empty."""

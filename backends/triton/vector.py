@@ -16,6 +16,7 @@ from hlo.passes.options import Target
 
 _SMALLEST_MATRIX = 1 << 18  # bytes
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and the run from which it is at full speed
+_MOST_UNROLLED = 7  # trips; written out, their loads overlap with no gap, which gains llama_decode 2%
 _WORTH_SPLITTING = 1 << 19  # bytes for one program
 
 
@@ -62,7 +63,9 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
         tiler = Tiler(kernel, floor_power(per_thread * 32 * warps / len(matrices)))
         tiler.fill(across, width)
         tiler.fill(depth)
-        schedule = Schedule(tiler.blocks(), structure.parallel, warps, unrolled=2, early=early)
+        later_trips = -(-depth.size // tiler.chosen[depth]) - 1
+        unrolled = max(later_trips, 1) if later_trips <= _MOST_UNROLLED else 2
+        schedule = Schedule(tiler.blocks(), structure.parallel, warps, unrolled=unrolled, early=early)
         runs = target.units // schedule.programs
         is_long = depth.size * width * size > _WORTH_SPLITTING
         if runs > 1 and is_long and depth in structure.splittable:

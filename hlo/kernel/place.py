@@ -51,8 +51,15 @@ def _reduce_over(lowering: Lowering, op: Instruction, dims: Sequence[int]) -> No
 
 
 def _seed_reduce(lowering: Lowering, op: Instruction) -> Homes:
-    index = spread_over(lowering, dims_of(op), [range(len(dims_of(op)))])
-    _reduce_over(lowering, op, reductions.reduced_dims(op))
+    """Both axes walk their dimensions in the order in which an array like the operand lies in memory."""
+    dims, reduced = op.operands[0].dims, sorted(op.attributes["dimensions"])
+    alike = (shape for shape in lowering.region.inputs.values() if shape.dims == dims)
+    order = next((shape.layout[::-1] for shape in alike), range(len(dims)))
+    kept = [dim for dim in range(len(dims)) if dim not in reduced]
+    index = spread_over(lowering, dims_of(op), [[kept.index(dim) for dim in order if dim in kept]])
+    walked = [dim for dim in order if dim in reduced]
+    _reduce_over(lowering, op, [dims[dim] for dim in walked])
+    lowering.inner[op] = tuple(lowering.inner[op][walked.index(dim)] for dim in reduced)
     yield op, index
 
 

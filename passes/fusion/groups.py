@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction
 from hlo.kernel.ir import Refusal
-from hlo.kernel.updates import update_of
+from hlo.kernel.updates import new_values, update_of
 from hlo.kernel.views import ONE_TO_ONE, STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.fusion.outline import is_fusible, targets_of
@@ -46,8 +46,8 @@ class Group:
         """Roughly what it moves. Of an array that it slices or updates, as a scan's trip does, only that part."""
         sizes = {value: value.shape.nbytes for value in (*self.inputs, *self.roots)}
         for op in self.members:
-            if op.opcode in ("dynamic-slice", "dynamic-update-slice"):
-                part = (op if op.opcode == "dynamic-slice" else op.operands[1]).shape.nbytes
+            if op.opcode in ("dynamic-slice", "dynamic-update-slice", "scatter"):
+                part = (op if op.opcode == "dynamic-slice" else new_values(op)[0]).shape.nbytes
                 sizes |= {value: part for value in (op, op.operands[0]) if value in sizes}
         return sum(sizes.values())
 

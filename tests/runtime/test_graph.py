@@ -54,6 +54,13 @@ def test_kernels_that_fill_the_device_or_state_no_sizes_form_a_chain():
         assert [(node.follows, node.early) for node in plan(steps)] == [((), True), ((0,), True), ((1,), True)]
 
 
+@pytest.mark.parametrize(("programs", "follows"), [(8, ()), (64, (0,))])
+def test_kernels_with_much_shared_memory_run_side_by_side_only_if_they_are_small(programs, follows):
+    steps = [copy(arena(i << 20), parameter(0), 256 * programs) for i in range(2)]
+    needs = {step.code: graph.Needs(0.3, 60_000) for step in steps}
+    assert graph.Planner(program(steps, [4], []), H100, needs).plan(steps)[1].follows == follows
+
+
 def test_a_kernel_that_reads_before_it_waits_starts_early_only_if_nothing_writes_that():
     def reading_early(source):
         launch = copy(arena(0), source)
@@ -73,13 +80,12 @@ def test_a_kernel_waits_if_its_programs_could_pile_up_on_a_few_multiprocessors(p
     assert plan([copy(arena(0), arena(0), 256 * programs)] * 2, share=share)[1].early == early
 
 
-@pytest.mark.parametrize(("programs", "early"), [(2000, False), (100, True)])
-def test_a_long_kernel_waits_to_get_back_the_cache_that_the_last_one_used_as_shared_memory(programs, early):
-    large, small = copy(arena(0), arena(0)), copy(arena(0), arena(0), 256 * programs)
-    needs = {large.code: graph.Needs(0.3, 100_000), small.code: graph.Needs(0.1, 0)}
+def test_a_kernel_waits_to_get_back_the_cache_that_the_last_one_used_as_shared_memory():
+    large, small = copy(arena(0), arena(0)), copy(arena(0), arena(0), 2)
+    needs = {large.code: graph.Needs(0.5, 100_000), small.code: graph.Needs(0.1, 0)}
     steps = [large, large, small, small, large]
     nodes = graph.Planner(program(steps, [], []), H100, needs).plan(steps)
-    assert nodes[2].early == early
+    assert [node.early for node in nodes[1:]] == [True, False, True, True]
 
 
 def test_nothing_starts_early_before_hopper():

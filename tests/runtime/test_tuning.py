@@ -86,7 +86,7 @@ def races(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "settings", "tried"),
     [
-        (0, {}, 4),
+        (0, {}, 6),
         (0, {"mode": "max-autotune"}, 20),
         (0, {"mode": "fast-compile"}, 1),
         (0, {"numerics": "strict"}, 1),

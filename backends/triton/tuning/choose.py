@@ -25,9 +25,9 @@ from hlo.passes.options import Options
 
 Candidates = Callable[[Instruction, Options], Iterator[FusionCode]]
 
-# The default mode's budget. Each extra kernel takes one worker about a second to compile.
-_EXTRA_KERNELS_PER_WORKER = 3
-_MOST_CANDIDATES = 6
+# The default mode's budget. Each extra kernel takes one worker up to a second to compile.
+_EXTRA_KERNELS_PER_WORKER = 5
+_MOST_CANDIDATES = 7
 _SMALLEST_SHARE = 0.005  # of the program's time, below which a fusion is not tuned
 
 _WINNING_MARGIN = 0.99  # a later candidate must beat noise, so that choices seldom change between machines
