@@ -49,7 +49,7 @@ def epsilon(attributes: Attributes) -> float:
 def _input_and_vector(x: Shape, vectors: Operands, attributes: Attributes) -> tuple[Shape, Shape]:
     epsilon(attributes)
     require_dimensions("feature_index", (attributes["feature_index"],), x.rank)
-    vector = array(vectors[0].dtype, [x.dims[attributes["feature_index"]]])
+    vector = array(x.dtype, [x.dims[attributes["feature_index"]]])
     for shape in vectors:
         require_compatible("a vector of features", shape, vector)
     return array(x.dtype, x.dims), vector

@@ -1,6 +1,5 @@
 """Shape rules of the ops that apply a scalar computation across an array."""
 
-import re
 from collections.abc import Sequence
 
 from hlo import dtypes
@@ -96,30 +95,3 @@ def topk(operands: Operands, attributes: Attributes, stated: Shape | None) -> Sh
     require(source.dims and 0 <= k <= source.dims[-1], "k={} does not fit in the last dimension of {}", k, source)
     dims = (*source.dims[:-1], k)
     return tuple_of([array(source.dtype, dims), array(dtypes.S32, dims)])
-
-
-def batch_norm_inference(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:
-    return _batch_norm(operands, attributes)[0]
-
-
-def batch_norm_training(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:
-    whole, feature = _batch_norm(operands, attributes)
-    return tuple_of([whole, feature, feature])
-
-
-def batch_norm_grad(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:
-    require_compatible("the gradient of the result", operands[-1], operands[0])
-    return batch_norm_training(operands[:-1], attributes, stated)
-
-
-def _batch_norm(operands: Operands, attributes: Attributes) -> tuple[Shape, Shape]:
-    """The shapes of the array, and of what has one value for each feature."""
-    source, index, epsilon = operands[0], attributes["feature_index"], attributes["epsilon"].text
-    require(0 <= index < source.rank, "feature_index={} is not a dimension of {}", index, source)
-    require(
-        re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", epsilon), "epsilon={} must be a number", epsilon
-    )
-    feature = array(source.dtype, [source.dims[index]])
-    for operand in operands[1:]:
-        require_compatible("an operand with one value for each feature", operand, feature)
-    return array(source.dtype, source.dims), feature
