@@ -7,7 +7,7 @@ import numpy as np
 
 from hlo.custom_calls import IDENTITY_TARGETS
 from hlo.errors import UnsupportedError
-from hlo.evaluate import elementwise, linear, movement, reductions, sorting
+from hlo.evaluate import batch_norm, elementwise, linear, movement, reductions, sorting
 from hlo.evaluate.random_bits import rng_bit_generator
 from hlo.evaluate.values import Array, Call, Value, flatten, one_or_tuple
 from hlo.ir import Computation, Instruction, branches, post_order
@@ -44,6 +44,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     **elementwise.RULES,
     **movement.RULES,
     **linear.RULES,
+    **batch_norm.RULES,
     "custom-call": lambda op, *operands: one_or_tuple(operands),
     "rng-bit-generator": rng_bit_generator,
     "topk": lambda op, x: sorting.top_k(x, op.attributes["k"], largest=op.attributes.get("largest", True)),
