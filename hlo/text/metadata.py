@@ -87,7 +87,11 @@ class MetadataPrinter:
             stack = 0
             for frame in reversed(metadata.frames):
                 stack = _number(self._frames, (frame, stack))
-            text = self._printed[metadata] = _print_record(metadata, [f"stack_frame_id={stack}"] if stack else [])
+            names = (("op_type", metadata.op_type), ("op_name", metadata.op_name))
+            fields = [f"{key}={quote(value)}" for key, value in names if value]
+            if stack:
+                fields.append(f"stack_frame_id={stack}")
+            text = self._printed[metadata] = f"{{{' '.join(fields)}}}"
         return text
 
     def tables(self) -> list[str]:
@@ -115,17 +119,6 @@ class MetadataPrinter:
             "\n".join([title, *(f"{number} {row}" for number, row in enumerate(rows, 1))])
             for title, rows in tables.items()
         ]
-
-
-def print_without_tables(metadata: Metadata) -> str:
-    """The older form, which holds one source line and needs no table."""
-    source = metadata.source
-    return _print_record(metadata, [f"source_file={quote(source.file)} source_line={source.line}"] if source else [])
-
-
-def _print_record(metadata: Metadata, location: list[str]) -> str:
-    names = (("op_type", metadata.op_type), ("op_name", metadata.op_name))
-    return f"{{{' '.join([*(f'{key}={quote(value)}' for key, value in names if value), *location])}}}"
 
 
 def _number(table: dict[Key, int], key: Key) -> int:

@@ -12,7 +12,7 @@ from hlo.text.attributes import CALLEE_KEYS, SYNTAX
 from hlo.text.cursor import NAME
 from hlo.text.header import print_header
 from hlo.text.literals import print_literal
-from hlo.text.metadata import MetadataPrinter, print_without_tables
+from hlo.text.metadata import MetadataPrinter
 
 Named = TypeVar("Named", Instruction, Computation)
 
@@ -35,12 +35,6 @@ def print_module(module: Module, *, metadata: bool = True) -> str:
         "ENTRY " * (computation is module.entry) + printer.computation(computation) for computation in computations
     ]
     return "\n\n".join([print_header(module, legal_name(module.name)), *frames.tables(), *bodies]) + "\n"
-
-
-def print_computation(computation: Computation, *, metadata: bool = True) -> str:
-    """One computation, without those that it calls."""
-    callees = dict.fromkeys(callee for instruction in computation.instructions for callee in instruction.callees())
-    return Printer([*callees, computation], print_without_tables if metadata else None).computation(computation)
 
 
 def legal_name(name: str) -> str:

@@ -12,7 +12,6 @@ from hlo import dtypes
 from hlo.attributes import ConvolutionDims, Literal, PadDim, SliceDim, Verbatim, WindowDim
 from hlo.builder import Builder
 from hlo.ir import Alias, Computation, Frame, Instruction, Metadata, Module
-from hlo.text.printer import print_computation
 from tests.text.samples import EVERYTHING
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus" / "xla"
@@ -108,9 +107,9 @@ def test_any_name_prints_as_a_legal_and_unique_one() -> None:
         assert root.metadata == builder.metadata
 
 
-def test_one_computation_prints_with_its_source_line() -> None:
-    body = named(hlo.parse(EVERYTHING), "loop").attributes["body"]
-    assert named(hlo.parse(print_computation(body)), "y").metadata.frames == (Frame("/home/zoë/model.py", 3),)
+def test_a_source_line_is_read_without_tables_of_frames() -> None:
+    module = hlo.parse('y = f32[] parameter(0), metadata={source_file="/home/zoë/model.py" source_line=3}')
+    assert named(module, "y").metadata.frames == (Frame("/home/zoë/model.py", 3),)
 
 
 def test_a_bitcast_keeps_its_meaning_under_the_callers_layout() -> None:
