@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 
+from hlo.alignment import ALIGNMENT
 from hlo.backends.executable import Signature, to_physical
 from hlo.backends.program import Conditional, FusionCode, Launch, Program, Ref, Step, While, launches
 from hlo.backends.triton.speculation import speculate
@@ -14,7 +15,7 @@ from hlo.ir import Computation, Instruction, Module, branches, post_order
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
 from hlo.passes.memory.checker import check_buffers
-from hlo.passes.memory.place import ALIGNMENT, Place
+from hlo.passes.memory.place import Place
 from hlo.passes.memory.sharing import FORWARDING
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import kernel_key

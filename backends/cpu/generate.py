@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from hlo import indexing
+from hlo.alignment import aligned
 from hlo.backends.cpu import blas, repeat, tiling
 from hlo.backends.cpu.elementwise import memory_type
-from hlo.backends.cpu.frame import Frame, Span, cost, round_up
+from hlo.backends.cpu.frame import Frame, Span, cost
 from hlo.backends.cpu.stages import write_tile
 from hlo.backends.cpu.tiling import Tiling
 from hlo.backends.cpu.writer import Writer, index
-from hlo.backends.program import ALIGNMENT, Argument, Call, CCode, FusionCode, Ref
+from hlo.backends.program import Argument, Call, CCode, FusionCode, Ref
 from hlo.indexing import Var
 from hlo.ir import Instruction
 from hlo.kernel import transform
@@ -114,7 +115,7 @@ def _finish(frame: Frame, kernel: Kernel, name: str, used_bytes: int) -> FusionC
         f"{'' if argument.written else 'const '}{memory_type(buffer.dtype)} *{frame.pointers[buffer]} = arguments[{n}];"
         for n, (buffer, argument) in enumerate(zip(kernel.buffers, arguments))
     ]
-    own_bytes = round_up(frame.local_bytes, ALIGNMENT)
+    own_bytes = aligned(frame.local_bytes)
     if own_bytes:
         head.append(f"char *own = (char *)arguments[{len(refs)}] + worker * {own_bytes};")
         refs.append(Ref("scratch", used_bytes))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from hlo.alignment import aligned
 from hlo.dtypes import PRED, DType
 from hlo.indexing import Var, linearize
 from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Node, Reduce, Split, Store
 from hlo.kernel.reductions import fold, results_of
 from hlo.kernel.structure import downstream, exponential_of, online_sums, points
-
-SCRATCH_ALIGNMENT = 256
 
 
 def cut(kernel: Kernel, axis: Var, sizes: Sequence[int]) -> tuple[Kernel, list[Var]]:
@@ -30,7 +29,7 @@ def scratch_end(kernel: Kernel) -> int:
 
 
 def _end(buffer: Buffer) -> int:
-    return buffer.number + -(-buffer.size * buffer.dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+    return buffer.number + aligned(buffer.size * buffer.dtype.itemsize)
 
 
 def through_scratch(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hlo.passes.memory.place import ALIGNMENT, aligned
+from hlo.alignment import ALIGNMENT, aligned
 
 # Fitting is quadratic, so only this many of the largest blocks get it. They decide the arena's size.
 _FITTED_BLOCKS = 2048

@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from hlo.alignment import aligned
 from hlo.attributes import Literal
 from hlo.errors import InternalError
 from hlo.ir import Computation, Instruction, Module
 from hlo.passes.memory.aliasing import Flow, Tree, Value, analyze, leaves
 from hlo.passes.memory.arena import Block, place_blocks
-from hlo.passes.memory.place import Place, aligned
+from hlo.passes.memory.place import Place
 from hlo.shape import Shape
 
 _ARENA = Place("arena", 0)

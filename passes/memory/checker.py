@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from hlo.alignment import ALIGNMENT
 from hlo.errors import InternalError
 from hlo.ir import Computation, Instruction, branches
 from hlo.passes.memory.buffers import BufferAssignment
-from hlo.passes.memory.place import ALIGNMENT, Place
+from hlo.passes.memory.place import Place
 from hlo.passes.memory.sharing import in_place_pairs, may_share
 from hlo.shape import Shape
 

@@ -2,8 +2,6 @@
 
 from typing import Literal, NamedTuple
 
-ALIGNMENT = 256  # of every value in the arena, the constants and a fusion's scratch
-
 
 class Place(NamedTuple):
     """An address at run time. Parameters and results are numbered as flat lists of arrays."""
@@ -17,7 +15,3 @@ class Place(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.space}{self.number if self.space in ('parameter', 'result') else ''}+{self.offset}"
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from contextlib import suppress
 
+from hlo.alignment import aligned
 from hlo.indexing import ZERO, Expr, Index, Var, address, delinearize
 from hlo.ir import Instruction
 from hlo.kernel import updates
@@ -17,7 +18,6 @@ from hlo.kernel.loops.state import loop_in
 from hlo.kernel.loops.unrolling import Batch
 from hlo.kernel.reductions import fold
 from hlo.kernel.region import Request
-from hlo.kernel.transform import SCRATCH_ALIGNMENT
 from hlo.kernel.views import index_at
 from hlo.shape import Shape
 
@@ -131,7 +131,7 @@ class _Builder:
         assert self.items is not None
         item, count = self.items.expr, self.items.size
         scratch = Buffer("scratch", self.scratch_bytes, result.dtype, count * len(parts))
-        self.scratch_bytes += -(-scratch.size * result.dtype.itemsize // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        self.scratch_bytes += aligned(scratch.size * result.dtype.itemsize)
         graph, element = Graph(), Var("element", 0, len(parts) - 1)
         total = fold(graph, "add", graph.load(scratch, element.expr * count + item, ()), [self.items])
         place = address(delinearize(element.expr, shape.dims), shape.strides)
