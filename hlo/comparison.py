@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from hlo import dtypes
+from hlo.evaluate import Array
 from hlo.ir import Module
-
-Array = NDArray[Any]
 
 _TF32_EPSILON = 2.0**-10
 

@@ -80,10 +80,12 @@ TOKEN = _define("token", "other", 0, "V0")
 OPAQUE = _define("opaque", "other", 0, "V0")
 TUPLE = _define("tuple", "other", 0, "V0")
 
+BY_NUMPY = {dtype.numpy: dtype for dtype in BY_NAME.values() if dtype.kind != "other"}
+
 
 def from_numpy(dtype: Any) -> DType | None:
     """The element type that NumPy's `dtype` stands for, if HLO has one."""
-    return next((d for d in BY_NAME.values() if d.kind != "other" and d.numpy == dtype), None)
+    return next((ours for theirs, ours in BY_NUMPY.items() if theirs == dtype), None)
 
 
 def integer(bits: int, *, signed: bool) -> DType:

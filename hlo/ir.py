@@ -110,6 +110,11 @@ class Computation:
         self.parameters: list[Instruction] = []
         self.instructions: dict[Instruction, None] = {}
 
+    @property
+    def results(self) -> tuple[Instruction, ...]:
+        """The operands of a root that is a `tuple` op, and otherwise the root alone."""
+        return self.root.operands if self.root.opcode == "tuple" else (self.root,)
+
     def add(self, instruction: Instruction) -> Instruction:
         self.instructions[instruction] = None
         return instruction

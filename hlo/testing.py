@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from hlo.backends.compile import resolve_backend
-from hlo.comparison import Array, default_tolerance, find_mismatch
+from hlo.comparison import default_tolerance, find_mismatch
 from hlo.errors import ArgumentError
+from hlo.evaluate import Array
 from hlo.frontends.jit import JitOptions, Jitted, with_options
 from hlo.text.parser import parse
 

@@ -19,7 +19,6 @@ Call: TypeAlias = Callable[[Computation, Sequence[Value]], Value]
 # A sum or product of up to this many terms goes in order, in f32 at least. A longer one is computed in 64 bits.
 SHORT_FOLD = 16
 
-_BY_NUMPY = {dtype.numpy: dtype for dtype in dtypes.BY_NAME.values() if dtype.kind != "other"}
 _WIDEST = {"pred": dtypes.PRED, "signed": dtypes.S64, "unsigned": dtypes.U64, "float": dtypes.F64}
 
 
@@ -39,7 +38,7 @@ def one_or_tuple(arrays: Sequence[Array]) -> Value:
 
 
 def dtype_of(x: Array) -> DType:
-    return _BY_NUMPY[x.dtype]
+    return dtypes.BY_NUMPY[x.dtype]
 
 
 def widest(dtype: DType) -> DType:

@@ -64,8 +64,7 @@ def call(graph: Graph, computation: Computation, arguments: Sequence[Node]) -> t
             values[op] = graph.convert(apply(graph, op, [values[operand] for operand in op.operands]), op.dtype)
         elif op.opcode != "parameter" and not (op.opcode == "tuple" and op is computation.root):
             raise Refusal(f"a kernel cannot hold {op.describe()} in the scalar computation %{computation.name}")
-    root = computation.root
-    return tuple(values[result] for result in (root.operands if root.opcode == "tuple" else (root,)))
+    return tuple(values[result] for result in computation.results)
 
 
 def function_of(graph: Graph, computation: Computation) -> Function:

@@ -37,11 +37,15 @@ def contracted_dims(dot: Instruction) -> list[int]:
     return [dot.operands[0].dims[dim] for dim in dot_dims(dot, 0)[2]]
 
 
+def _arranged(dims: Sequence[int], exprs: Sequence[Expr]) -> Index:
+    by_dim = dict(zip(dims, exprs, strict=True))
+    return tuple(by_dim[dim] for dim in range(len(dims)))
+
+
 def dot_operand_index(dot: Instruction, side: int, index: Index, inner: Index) -> Index:
     batch, free, contracting = dot_dims(dot, side)
     own = index[len(index) - len(free) :] if side else index[len(batch) : len(batch) + len(free)]
-    by_dim = dict(zip((*batch, *free, *contracting), (*index[: len(batch)], *own, *inner), strict=True))
-    return tuple(by_dim[dim] for dim in range(len(by_dim)))
+    return _arranged((*batch, *free, *contracting), (*index[: len(batch)], *own, *inner))
 
 
 def window_and_features(convolution: Instruction) -> list[int]:
@@ -53,6 +57,17 @@ def window_and_features(convolution: Instruction) -> list[int]:
 def group_count(convolution: Instruction) -> int:
     attributes = convolution.attributes
     return int(attributes.get("feature_group_count", 1) * attributes.get("batch_group_count", 1))
+
+
+def total_type(op: Instruction) -> DType:
+    """The type in which a dot or a convolution adds up its products."""
+    if not op.dtype.is_float:
+        return op.dtype
+    return F64 if any(x.dtype is F64 for x in (op, *op.operands)) else F32
+
+
+def multiply_and_add(total: DType) -> tuple[str, str]:
+    return ("and", "or") if total is PRED else ("multiply", "add")
 
 
 def is_fast(op: Instruction) -> bool:
@@ -96,16 +111,14 @@ def _matrix_operands(graph: Graph, left: Node, right: Node, total: DType) -> tup
 
 def _sum_of_products(lowering: Lowering, op: Instruction, left: Node, right: Node, inner: Index) -> Node:
     graph, axes = lowering.graph, axes_along(lowering, inner)
-    total = op.dtype
-    if total.is_float:
-        total = F64 if F64 in (total, left.dtype, right.dtype) else F32
+    total = total_type(op)
     is_matrix = bool(axes) and axes[0].size >= _SHORTEST_DOT and axes[0] in left.axes & right.axes
     is_matrix = is_matrix and bool(left.axes - right.axes - {*axes} and right.axes - left.axes - {*axes})
     if is_matrix and (sides := _matrix_operands(graph, left, right, total)):
         precision = _precision(lowering, op, op.shape.size * math.prod(axis.size for axis in axes))
         dot = graph.make(Dot, total, axes[0], *sides, precision if sides[0].dtype is F32 else "default")
         return rounded(lowering, op, fold(graph, "add", dot, axes[1:]))
-    multiply, add = ("and", "or") if total is PRED else ("multiply", "add")
+    multiply, add = multiply_and_add(total)
     product = graph.compute(multiply, total, graph.convert(left, total), graph.convert(right, total))
     return rounded(lowering, op, fold(graph, add, product, axes))
 
@@ -115,11 +128,6 @@ def _dot(lowering: Lowering, dot: Instruction, index: Index, guard: Guard) -> St
     left = yield Request(dot.operands[0], dot_operand_index(dot, 0, index, inner), guard)
     right = yield Request(dot.operands[1], dot_operand_index(dot, 1, index, inner), guard)
     return _sum_of_products(lowering, dot, left, right, inner)
-
-
-def _arranged(dims: Sequence[int], exprs: Sequence[Expr]) -> Index:
-    by_dim = dict(zip(dims, exprs, strict=True))
-    return tuple(by_dim[dim] for dim in range(len(dims)))
 
 
 def _convolution(lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:

@@ -36,7 +36,7 @@ def simple_combiner(computation: Computation) -> str | None:
 
 def _simple_combiners(computation: Computation) -> list[str] | None:
     """The ops' names, if each result is one associative op of its own two parameters."""
-    results = computation.root.operands if computation.root.opcode == "tuple" else (computation.root,)
+    results = computation.results
     pairs = [set(computation.parameters[number :: len(results)]) for number in range(len(results))]
     if all(op.opcode in _SIMPLE and len(pair) == 2 and set(op.operands) == pair for op, pair in zip(results, pairs)):
         return [_ON_PRED.get(op.opcode, op.opcode) if op.dtype is PRED else op.opcode for op in results]

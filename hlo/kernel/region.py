@@ -30,10 +30,9 @@ class Region:
 
 def region_of(fusion: Instruction, *, strict: bool = False) -> Region:
     body = fusion.attributes["calls"]
-    roots = body.root.operands if body.root.opcode == "tuple" else (body.root,)
     members = dict.fromkeys(i for i in body.post_order() if i.opcode not in ("parameter", "tuple"))
     inputs = {parameter: operand.shape for parameter, operand in zip(body.parameters, fusion.operands, strict=True)}
-    return Region(members, inputs, roots, fusion.shape.elements or (fusion.shape,), strict)
+    return Region(members, inputs, body.results, fusion.shape.elements or (fusion.shape,), strict)
 
 
 class Request(NamedTuple):

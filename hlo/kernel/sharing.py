@@ -38,8 +38,7 @@ def in_place_pairs(fusion: Instruction) -> dict[int, int]:
             for part, operands, results in parts(fusion)
             for result, operand in in_place_pairs(part).items()
         }
-    root = fusion.attributes["calls"].root
-    updates = map(update_of, root.operands if root.opcode == "tuple" else (root,))
+    updates = map(update_of, fusion.attributes["calls"].results)
     return {
         number: update[0].operands[update[1]].attributes["number"] for number, update in enumerate(updates) if update
     }

@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hlo.dtypes import F32, F64, PRED
 from hlo.indexing import ZERO, Expr, Index, Var
 from hlo.ir import Instruction
 from hlo.kernel import products, reductions, updates
 from hlo.kernel.arithmetic import call, rounded
 from hlo.kernel.graph import Graph, tighten
-from hlo.kernel.ir import Guard, Node, Refusal, Results, axes_of
+from hlo.kernel.ir import Guard, Node, Refusal, axes_of
 from hlo.kernel.loops.state import Share
 from hlo.kernel.region import Lowering, Request, Steps
 
@@ -37,9 +36,7 @@ class Batch:
         graph, count = lowering.graph, len(op.operands) // 2
         combiner = reductions.simple_combiner(op.attributes["to_apply"])
         terms, guard = self._terms(reductions.reduced_dims(op), index, guard, may_span=combiner is not None)
-        totals = []
-        for initial in op.operands[count:]:
-            totals.append((yield Request(initial, (), ())))
+        totals = yield from reductions.initial_values(op)
         rows: list[list[Node]] = []
         for inner in terms.indices():
             rows.append([])
@@ -48,7 +45,7 @@ class Batch:
         if combiner is None:
             for row in rows:
                 totals = list(call(graph, op.attributes["to_apply"], [*totals, *row]))
-            return graph.make(Results, op.dtype, tuple(totals)) if op.shape.is_tuple else totals[0]
+            return reductions.together(graph, op, totals)
         total, start = _tree(graph, combiner, [graph.widen(value) for (value,) in rows]), graph.widen(totals[0])
         if terms.batched and self.axis:
             total = reductions.fold(graph, combiner, total, [self.axis])
@@ -57,10 +54,8 @@ class Batch:
         return graph.convert(total, op.dtype)
 
     def dot(self, lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:
-        graph, dtype = lowering.graph, op.dtype
-        if dtype.is_float:
-            dtype = F64 if any(x.dtype is F64 for x in (op, *op.operands)) else F32
-        multiply, add = ("and", "or") if dtype is PRED else ("multiply", "add")
+        graph, dtype = lowering.graph, products.total_type(op)
+        multiply, add = products.multiply_and_add(dtype)
         terms, guard = self._terms(products.contracted_dims(op), index, guard, may_span=True)
         total = graph.constant(0, dtype)
         for inner in terms.indices():
