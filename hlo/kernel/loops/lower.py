@@ -27,7 +27,7 @@ def lower_loop(
 ) -> LoopKernel:
     """The kernel whose items are the `batch` dimensions. `counters` has those of its loops that are counted.
 
-    With `exact`, every op rounds as it does under strict numerics.
+    With `exact`, every op rounds as it does under strict numerics. With `strict`, sums over the items stay in the loop.
     """
     loop = loop_in(fusion)
     assert loop is not None

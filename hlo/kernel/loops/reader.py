@@ -11,8 +11,8 @@ from hlo.ir import Computation, Instruction, branches, post_order
 from hlo.kernel.graph import Graph, tighten
 from hlo.kernel.ir import Buffer, Constant, Guard, Indirect, Node, Refusal, Results, Store
 from hlo.kernel.loops.ir import Carried, Final, Reload, Repeat
-from hlo.kernel.loops.state import MAX_UNROLLED, Share, following, reads_slot, result_slots, updates_in_memory
-from hlo.kernel.loops.unrolling import Batch, choose
+from hlo.kernel.loops.state import MAX_UNROLLED, following, reads_slot, result_slots, updates_in_memory
+from hlo.kernel.loops.unrolling import Batch, Share, choose
 from hlo.kernel.lower import RULES, Driver
 from hlo.kernel.region import Lowering, Region, Request, Rule, Steps
 from hlo.shape import Shape, ShapeIndex
@@ -71,7 +71,7 @@ class Reader(Driver):
     """Only the outermost loop has arrays in memory, as those are the fusion's results."""
 
     def __init__(
-        self, fusion: Instruction, loop: Instruction, batch: Batch, counters: dict[Instruction, Counting], strict: bool
+        self, fusion: Instruction, loop: Instruction, batch: Batch, counters: dict[Instruction, Counting], exact: bool
     ) -> None:
         self.batch = batch
         self.states: dict[Instruction, State] = {}  # by the loop, and by the parameters of its computations
@@ -94,7 +94,7 @@ class Reader(Driver):
                     self.arguments |= {c.parameters[0]: operand for c, operand in zip(branches(op), op.operands[1:])}
         self.outermost = self.states[loop]
         inputs = {parameter: operand.shape for parameter, operand in zip(body.parameters, fusion.operands)}
-        region = Region(members, inputs, (), fusion.shape.elements, strict)
+        region = Region(members, inputs, (), fusion.shape.elements, strict=exact)
         super().__init__(Lowering(region, _Graph(self.outermost.trip.expr)), _MAX_STEPS)
         self.graph = self.lowering.graph
 

@@ -1,4 +1,4 @@
-"""What the HLO of a loop fusion says about its state, and how an array is shared out among items.
+"""What the HLO of a loop fusion says about its state.
 
 A loop fusion's body is one `while` over a flat tuple, made of parameters and splats. Its results are the elements of
 the state that change.
@@ -8,12 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from hlo.indexing import Expr, Index, constant, delinearize, linearize
 from hlo.ir import Instruction
-from hlo.kernel.ir import Refusal
 from hlo.kernel.updates import is_unique, new_values, overwrites
 
 MAX_UNROLLED = 64  # elements of one array, or terms of one sum, that an item has
@@ -78,36 +74,3 @@ def batch_candidates(loop: Instruction) -> list[tuple[int, ...]]:
     runs = dict.fromkeys(tuple(dims[start:stop]) for start, stop in itertools.combinations(range(len(dims) + 1), 2))
     fitting = (run for run in (*runs, ()) if math.prod(dims) <= MAX_UNROLLED * math.prod(run))
     return sorted(fitting, key=lambda run: -math.prod(run))
-
-
-@dataclass(frozen=True)
-class Share:
-    """The elements of an array that one item has: all of them, if the array lacks the batch's dimensions."""
-
-    dims: tuple[int, ...]
-    batched: dict[int, Expr]  # the item's index in the dimensions that are the batch's
-
-    @staticmethod
-    def of(dims: Sequence[int], batch: Sequence[int], item: Expr) -> Share:
-        real = [dim for dim, size in enumerate(dims) if size > 1]
-        runs = (real[start : start + len(batch)] for start in range(len(real)))
-        found = next((run for run in runs if [dims[dim] for dim in run] == list(batch)), [])
-        share = Share(tuple(dims), dict(zip(found, delinearize(item, batch))))
-        if math.prod(dims[dim] for dim in share._own()) > MAX_UNROLLED:
-            raise Refusal(f"an item would have more than {MAX_UNROLLED} elements of an array of {list(dims)}")
-        return share
-
-    def indices(self) -> Iterator[Index]:
-        own = self._own()
-        for position in itertools.product(*(range(self.dims[dim]) for dim in own)):
-            by_dim = self.batched | dict(zip(own, map(constant, position)))
-            yield tuple(by_dim[dim] for dim in range(len(self.dims)))
-
-    def position(self, index: Index) -> Expr | None:
-        """Which of `indices` this is, or None if it may be another item's."""
-        if any(index[dim] != expr for dim, expr in self.batched.items()):
-            return None
-        return linearize([index[dim] for dim in self._own()], [self.dims[dim] for dim in self._own()])
-
-    def _own(self) -> list[int]:
-        return [dim for dim in range(len(self.dims)) if dim not in self.batched]

@@ -1,19 +1,53 @@
-"""Lowering of reductions, dots and scatters inside a loop kernel: along the items, or else term by term."""
+"""Each item's share of an array, and reductions, dots and scatters over it: along the items, or else term by term."""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hlo.indexing import ZERO, Expr, Index, Var
+from hlo.indexing import ZERO, Expr, Index, Var, constant, delinearize, linearize
 from hlo.ir import Instruction
 from hlo.kernel import products, reductions, updates
 from hlo.kernel.arithmetic import call, rounded
 from hlo.kernel.graph import Graph, tighten
 from hlo.kernel.ir import Guard, Node, Refusal, axes_of
-from hlo.kernel.loops.state import Share
+from hlo.kernel.loops.state import MAX_UNROLLED
 from hlo.kernel.region import Lowering, Request, Steps
+
+
+@dataclass(frozen=True)
+class Share:
+    """The elements of an array that one item has: all of them, if the array lacks the batch's dimensions."""
+
+    dims: tuple[int, ...]
+    batched: dict[int, Expr]  # the item's index in the dimensions that are the batch's
+
+    @staticmethod
+    def of(dims: Sequence[int], batch: Sequence[int], item: Expr) -> Share:
+        real = [dim for dim, size in enumerate(dims) if size > 1]
+        runs = (real[start : start + len(batch)] for start in range(len(real)))
+        found = next((run for run in runs if [dims[dim] for dim in run] == list(batch)), [])
+        share = Share(tuple(dims), dict(zip(found, delinearize(item, batch))))
+        if math.prod(dims[dim] for dim in share._own()) > MAX_UNROLLED:
+            raise Refusal(f"an item would have more than {MAX_UNROLLED} elements of an array of {list(dims)}")
+        return share
+
+    def indices(self) -> Iterator[Index]:
+        own = self._own()
+        for position in itertools.product(*(range(self.dims[dim]) for dim in own)):
+            by_dim = self.batched | dict(zip(own, map(constant, position)))
+            yield tuple(by_dim[dim] for dim in range(len(self.dims)))
+
+    def position(self, index: Index) -> Expr | None:
+        """Which of `indices` this is, or None if it may be another item's."""
+        if any(index[dim] != expr for dim, expr in self.batched.items()):
+            return None
+        return linearize([index[dim] for dim in self._own()], [self.dims[dim] for dim in self._own()])
+
+    def _own(self) -> list[int]:
+        return [dim for dim in range(len(self.dims)) if dim not in self.batched]
 
 
 @dataclass(frozen=True)
