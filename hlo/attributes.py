@@ -5,7 +5,7 @@
 | `{1,2}`: `dimensions`, `slice_sizes`, `lhs_contracting_dims`, ...   | `tuple[int, ...]`                |
 | `3`: `index`, `iota_dimension`, `k`, `index_vector_dim`, ...        | `int`                            |
 | `true`: `is_stable`, `unique_indices`, `lower`, ...                 | `bool`                           |
-| a word: `direction`, `type`, `kind`, `algorithm`, `fft_type`, ...   | `str`, as XLA prints it          |
+| a word: `direction`, `order`, `kind`, `algorithm`, `fft_type`, ...  | `str`, as XLA prints it          |
 | `operand_precision`                                                 | `tuple[str, ...]`, in lower case |
 | `custom_call_target`                                                | `str`, without the quotes        |
 | `to_apply`, `calls`, `condition`, `body`, `select`, `scatter`       | `Computation`                    |
@@ -15,8 +15,9 @@
 | `dim_labels`                                                        | `ConvolutionDims`                |
 | anything else                                                       | `Verbatim`                       |
 
-An attribute that the text leaves out is absent, so read optional ones with `.get`. Two keys are ours:
-`number` on a parameter and `literal` on a constant. A total-order compare always has `order="TOTAL"`.
+An attribute that the text leaves out is absent, so read optional ones with `.get`. Three keys are ours:
+`number` on a parameter, `literal` on a constant and `stands_for` on an elided one. A total-order compare always has
+`order="TOTAL"`.
 """
 
 from __future__ import annotations

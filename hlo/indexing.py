@@ -204,8 +204,9 @@ def _join_digits(expr: Expr) -> Expr | None:
         if all(expr.coefficient(atom) == coefficient * next_weight for atom, coefficient in quotient.terms):
             return _collect(((expr, 1), (digit.expr, -weight), (quotient, -next_weight), (digit.base, weight)))
         for other, coefficient in expr.terms:
-            is_next = coefficient == next_weight and isinstance(other, Division) and other.remainder
-            if is_next and isinstance(other, Division) and quotient % other.divisor == other.expr:
+            if not (coefficient == next_weight and isinstance(other, Division) and other.remainder):
+                continue
+            if quotient % other.divisor == other.expr:
                 both = digit.base % (digit.divisor * other.divisor)
                 return _collect(((expr, 1), (digit.expr, -weight), (other.expr, -next_weight), (both, weight)))
     return None

@@ -4,8 +4,8 @@ A kernel says what to compute and nothing of how. Each store happens once for ev
 depends on. A `Collective` looks along a whole axis; that axis is local to it, so the same axis may also be free
 further out. Which axes are spread over programs, looped over or held in registers is a back end's choice.
 
-Arithmetic is on f32, f64, integers and pred. Narrower floats appear only in loads, stores, converts, selects and
-the operands of a `Dot`, so every rounding is explicit, and so is every fused multiply-add.
+Arithmetic is on f32, f64, integers and pred. Narrower floats are only moved, converted, compared in total order or
+multiplied by a `Dot`, so every rounding is explicit, and so is every fused multiply-add.
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ class Load(Node):
 
 @dataclass(eq=False, repr=False)
 class Compute(Node):
-    """An elementwise op of HLO, or `fma`, or `exp2`.
+    """An elementwise op of HLO.
 
     `attributes` are HLO's, as sorted pairs. One more, `approximate`, says that the result is soon rounded to 16 bits
     or fewer, so that a relative error of 2**-20 is good enough.

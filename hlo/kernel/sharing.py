@@ -1,4 +1,4 @@
-"""Which of a fusion's results must, or may, have the same memory as one of its operands."""
+"""The parts of a packed fusion, and which of a fusion's results must, or may, have the memory of an operand."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a kernel's collectives imply for its axes: which are parallel, which can be split, and which sums run online."""
+"""Facts about a kernel: which axes are parallel or can be split, which sums run online, and how it walks memory."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from hlo.indexing import ZERO, Expr, Index, address
 from hlo.ir import Instruction
 from hlo.kernel.arithmetic import call
 from hlo.kernel.graph import tighten
-from hlo.kernel.ir import Buffer, Node, Store
+from hlo.kernel.ir import Buffer, Guard, Node, Store
 from hlo.kernel.reductions import simple_combiner
 from hlo.kernel.region import Lowering, Request
 from hlo.kernel.views import clamped_starts, index_vector
@@ -20,7 +20,9 @@ Stores = Generator[Request, Node, list[Store]]
 _ATOMIC_INTEGERS = frozenset({S32, U32, S64, U64})
 
 
-class Numerics(Protocol):
+class _Options(Protocol):
+    """What is read here of the passes' options, which `hlo` may not import."""
+
     @property
     def strict(self) -> bool: ...
 
@@ -51,7 +53,7 @@ def overwrites(scatter: Instruction) -> bool:
     return len(combiner.parameters) == 2 and combiner.root is combiner.parameters[1]
 
 
-def is_direct(scatter: Instruction, numerics: Numerics) -> bool:
+def is_direct(scatter: Instruction, options: _Options) -> bool:
     """Whether one kernel can do the scatter as it stands."""
     if is_unique(scatter):
         return True
@@ -59,7 +61,7 @@ def is_direct(scatter: Instruction, numerics: Numerics) -> bool:
     if scatter.dtype in _ATOMIC_INTEGERS and combiner not in (None, "multiply"):
         return True
     # Float atomics add in any order, and racing writes leave any one of the values.
-    return not numerics.strict and (
+    return not options.strict and (
         overwrites(scatter) or (combiner == "add" and scatter.dtype in (F16, BF16, F32, F64))
     )
 
@@ -88,7 +90,7 @@ def scatter(lowering: Lowering, op: Instruction, index: Index, outputs: Sequence
     return [graph.make(Store, x.dtype, *place, x, atomic, positions) for place, x in zip(places, values, strict=True)]
 
 
-def scatter_target(lowering: Lowering, op: Instruction, index: Index) -> Generator[Request, Node, tuple[Index, Index]]:
+def scatter_target(lowering: Lowering, op: Instruction, index: Index) -> Generator[Request, Node, tuple[Index, Guard]]:
     """The element that the update at `index` goes to, and the guard that drops a window that is out of bounds."""
     attributes, operand, indices = op.attributes, op.operands[0], op.operands[len(op.operands) // 2]
     window_dims, vector_dim = attributes.get("update_window_dims", ()), attributes["index_vector_dim"]

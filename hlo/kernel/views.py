@@ -108,9 +108,9 @@ def index_vector(batch: Sequence[Expr], indices: Instruction, vector_dim: int, c
 
 def _static_view(lowering: Lowering, view: Instruction, index: Index, guard: Guard) -> Steps:
     source = operand_index(view, index)
-    if all(expr.low >= 0 and expr.high < size for expr, size in zip(source, view.operands[0].dims)):
-        # The index is safe anyway, and a broadcast value is shared more widely without the guard.
-        guard = guard if view.opcode != "broadcast" else ()
+    bounds = zip(source, view.operands[0].dims)
+    if view.opcode == "broadcast" and all(expr.low >= 0 and expr.high < size for expr, size in bounds):
+        guard = ()  # the index is safe anyway, and the value is shared more widely without it
     return (yield Request(view.operands[0], source, guard))
 
 
