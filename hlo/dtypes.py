@@ -85,7 +85,7 @@ BY_NUMPY = {dtype.numpy: dtype for dtype in BY_NAME.values() if dtype.kind != "o
 
 def from_numpy(dtype: Any) -> DType | None:
     """The element type that NumPy's `dtype` stands for, if HLO has one."""
-    return next((ours for theirs, ours in BY_NUMPY.items() if theirs == dtype), None)
+    return BY_NUMPY.get(np.dtype(dtype))
 
 
 def integer(bits: int, *, signed: bool) -> DType:
