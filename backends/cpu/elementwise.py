@@ -44,7 +44,7 @@ def from_bits(dtype: DType, bits: str) -> str:
         return f"convert(pred, {bits} != 0)"
     if dtype is BF16:
         return f"(f32)({bits} << 16)"
-    if dtype.kind == "unsigned" and dtype.bits >= 8:
+    if dtype.kind == "unsigned":
         return bits
     return _wrapped(dtype, f"({vector_type(dtype)}){bits}")
 
@@ -130,20 +130,18 @@ def _compare(op: _Op) -> str:
     return f"convert(pred, {x} {operator} {y})"
 
 
-def _format(dtype: DType) -> str:
+def _float8_format(dtype: DType) -> str:
     """The `Format` of narrow.h."""
     info = ml_dtypes.finfo(dtype.numpy)
-    if info.min > 0:
-        raise UnsupportedError(f"the cpu back end cannot convert {dtype}; the interpreter can")
     with np.errstate(all="ignore"):
-        largest, overflow, nan, zero = np.array([info.max, np.inf, np.nan, -0.0]).astype(dtype.numpy).view(np.uint8)
-    return f"(Format){{{dtype.bits}, {info.nmant}, {1 - info.minexp}, {largest}, {overflow}, {nan}, {int(zero != 0)}}}"
+        largest, overflow, nan = np.array([info.max, np.inf, np.nan]).astype(dtype.numpy).view(np.uint8)
+    return f"(Format){{{dtype.bits}, {info.nmant}, {1 - info.minexp}, {largest}, {overflow}, {nan}}}"
 
 
 def _convert(op: _Op) -> str:
     (x,), source, target = op.operands, op.source, op.node.dtype
     if is_narrow(source):
-        x = x if source is BF16 else f"from_f16({x})" if source is F16 else f"decode({x}, {_format(source)})"
+        x = x if source is BF16 else f"from_f16({x})" if source is F16 else f"decode({x}, {_float8_format(source)})"
         x, source = x if source is BF16 else op.out.let("f32", x), F32
     if target is PRED:
         return f"convert(pred, {x} != 0)"
@@ -157,7 +155,7 @@ def _convert(op: _Op) -> str:
         return _wrapped(target, f"convert({vector_type(target)}, {x})")
     if source is not F32:
         x = f"rounded_to_odd({x})" if source is F64 and target is not BF16 else f"convert(f32, {x})"
-    return f"to_{target}({x})" if target.bits == 16 else f"encode({x}, {_format(target)})"
+    return f"to_{target}({x})" if target.bits == 16 else f"encode({x}, {_float8_format(target)})"
 
 
 def _saturated(out: Writer, x: str, source: DType, target: DType) -> str:

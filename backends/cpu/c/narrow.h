@@ -23,7 +23,6 @@ INLINE f32 rounded_to_odd(f64 x) {
 typedef struct {
   int bits, mantissa, bias;
   uint32_t largest, overflow, nan;
-  int has_negative_zero;  // otherwise its code is the only NaN
 } Format;
 
 INLINE f32 power_of_two(int exponent) { return (f32)splat(s32, (exponent + 127) << 23); }
@@ -35,8 +34,7 @@ INLINE u32 encode(f32 x, Format format) {
   u32 code = select32(u32, size < power_of_two(1 - format.bias), subnormal, normal);
   code = select32(u32, code > format.largest, splat(u32, format.overflow), code);
   code = select32(u32, x != x, splat(u32, format.nan), code);
-  u32 sign = (u32)x >> 31 << (format.bits - 1);
-  return code | (format.has_negative_zero ? sign : sign & (u32)(code != 0));
+  return code | (u32)x >> 31 << (format.bits - 1);
 }
 
 INLINE f32 decode(u32 bits, Format format) {
@@ -47,7 +45,6 @@ INLINE f32 decode(u32 bits, Format format) {
   size = select32(f32, code > format.largest, splat(f32, __builtin_nanf("")), size);
   if (format.overflow > format.largest && format.overflow != format.nan)
     size = select32(f32, code == format.overflow, splat(f32, __builtin_inff()), size);
-  if (!format.has_negative_zero) size = select32(f32, bits == format.nan, splat(f32, __builtin_nanf("")), size);
   return (f32)((u32)size | sign);
 }
 
@@ -59,7 +56,7 @@ INLINE u32 to_f16(f32 x) {
   return X86_UNARY(u32, "vpmovzxwd", halves);
 }
 #else
-#define F16 ((Format){16, 10, 15, 0x7bff, 0x7c00, 0x7e00, 1})
+#define F16 ((Format){16, 10, 15, 0x7bff, 0x7c00, 0x7e00})
 INLINE f32 from_f16(u32 bits) { return decode(bits, F16); }
 INLINE u32 to_f16(f32 x) { return encode(x, F16); }
 #endif
