@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 
 from hlo.backends.cpu.elementwise import memory_type
+from hlo.backends.cpu.writer import settings, signature
 from hlo.backends.matrices import as_matrices
 from hlo.backends.program import Argument, Call, CCode, FusionCode, Matrix, Ref
 from hlo.dtypes import F32, F64
@@ -44,12 +45,11 @@ def product(kernel: Kernel, name: str, options: Options) -> FusionCode | None:
     forms = ", ".join("TRANSPOSED" if matrix.transposed else "AS_IS" for matrix in (a, b))
     sizes = f"count, {c.columns}" if by_rows else f"{c.rows}, count"
     source = f"""\
-#define VECTOR_BYTES {options.target.architecture // 8}
-#define LANES {options.target.architecture // 32}
+{settings(options.target.architecture // 8, options.target.architecture // 32)}
 #include "kernel.h"
 {INCLUDE}
 
-void {name}(void *const *arguments, int64_t worker, int64_t *claimed) {{
+{signature(name)} {{
   for (int64_t tile, end; claim(claimed, {tiles}, {workers}, &tile, &end);) {{
     for (; tile < end; ++tile) {{
       int64_t first = tile % {slabs} * {width}, count = smaller({width}, {length} - first);

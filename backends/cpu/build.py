@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hlo.backends import cache, native
 from hlo.backends.cpu import blas, host
+from hlo.backends.cpu.writer import settings
 from hlo.backends.program import CCode
 
 _HEADERS = Path(__file__).parent / "c"
@@ -68,8 +69,8 @@ def batches(codes: Sequence[CCode]) -> list[list[CCode]]:
     """A batch for each core. Kernels can share one only if they configure the headers alike."""
     groups: dict[str, list[CCode]] = {}
     for code in dict.fromkeys(codes):
-        settings = _SETTINGS.match(code.source)
-        groups.setdefault(settings[0] if settings else "", []).append(code)
+        found = _SETTINGS.match(code.source)
+        groups.setdefault(found[0] if found else "", []).append(code)
     cut = []
     for group in groups.values():
         group.sort(key=lambda code: -len(code.source))
@@ -87,7 +88,7 @@ def _headers() -> str:
 def support_sources(codes: Sequence[CCode]) -> list[str]:
     """The routines that kernels may call. Like the launcher they are built once, with the very first program."""
     widths = {int(width) for code in codes for width in _VECTOR_BYTES.findall(code.source)}
-    return [f'#define VECTOR_BYTES {n}\n#define LANES {n // 4}\n#include "support.h"\n' for n in sorted(widths)]
+    return [f'{settings(n, n // 4)}\n#include "support.h"\n' for n in sorted(widths)]
 
 
 def flags() -> list[str]:

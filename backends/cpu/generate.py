@@ -12,7 +12,7 @@ from hlo.backends.cpu.elementwise import memory_type
 from hlo.backends.cpu.frame import Frame, Span, cost
 from hlo.backends.cpu.stages import write_tile
 from hlo.backends.cpu.tiling import Tiling
-from hlo.backends.cpu.writer import Writer, index
+from hlo.backends.cpu.writer import Writer, index, settings, signature
 from hlo.backends.program import Argument, Call, CCode, FusionCode, Ref
 from hlo.indexing import Var
 from hlo.ir import Instruction
@@ -121,11 +121,10 @@ def _finish(frame: Frame, kernel: Kernel, name: str, used_bytes: int) -> FusionC
         refs.append(Ref("scratch", used_bytes))
         arguments.append(Argument("u8", written=True))
     lines = [
-        f"#define VECTOR_BYTES {frame.vector_bytes}",
-        f"#define LANES {frame.lanes}",
+        settings(frame.vector_bytes, frame.lanes),
         '#include "kernel.h"',
         "",
-        f"void {name}(void *const *arguments, int64_t worker, int64_t *claimed) {{",
+        f"{signature(name)} {{",
         *(f"  {line}" for line in (*head, *frame.declarations)),
         *frame.out.lines,
         "}\n",

@@ -38,6 +38,16 @@ class Writer:
         return self.block(f"for (int64_t {variable} = {start}; {variable} < {stop}; ++{variable})")
 
 
+def settings(vector_bytes: int, lanes: int) -> str:
+    """The macros that the headers need. They start each source, where `build.py` reads them back."""
+    return f"#define VECTOR_BYTES {vector_bytes}\n#define LANES {lanes}"
+
+
+def signature(name: str) -> str:
+    """A kernel's function, as the launcher calls it."""
+    return f"void {name}(void *const *arguments, int64_t worker, int64_t *claimed)"
+
+
 def index(expr: Expr, names: Mapping[Atom, str] | None = None) -> str:
     """`names` spells the variables whose C is not their own name."""
     text = ""
