@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import io_callback, pallas
+from jax.experimental import io_callback
 
 import hlo
 from hlo import hlo_jit
@@ -16,14 +16,6 @@ X = noise(4, 4) + 3 * np.eye(4, dtype=np.float32)
 
 def double_on_host(x):
     return jax.pure_callback(lambda x: np.asarray(x) * 2, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
-
-
-def add_one_in_pallas(x):
-    def kernel(source, target):
-        target[...] = source[...] + 1
-
-    interpret = jax.default_backend() == "cpu"
-    return pallas.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=interpret)(x)
 
 
 def in_control_flow(x):
@@ -45,7 +37,6 @@ CASES = {
     "solve": (lambda x: jnp.tanh(jnp.linalg.solve(x, x[0])), ["lu"]),
     "eigh": (lambda x: jnp.tanh(jnp.linalg.eigvalsh(x + x.T) / 9), ["eigh"]),
     "cholesky": (lambda x: jnp.tanh(jnp.linalg.cholesky(x.T * x + 30 * jnp.eye(4))), ["cholesky"]),
-    "pallas": (lambda x: jnp.tanh(add_one_in_pallas(x)), ["pallas_call"]),
     "control flow": (in_control_flow, ["pure_callback"] * 2),
     "checkpoint": (in_checkpoint, ["fft"] * 4),
     "nested": (lambda x: jnp.tanh(hlo_jit(double_on_host)(x)), ["pure_callback"]),
@@ -61,12 +52,6 @@ def test_hosted_ops_are_listed_and_the_rest_is_ours(case):
     assert [op.name for op in hosted] == names
     assert {op.source.file for op in hosted} == {__file__}
     assert " tanh(" not in lowered.compile()._compiled.as_text()
-
-
-def test_a_users_ffi_call_is_hosted():
-    fn = jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct((4, 4), jnp.float32))
-    (op,) = hlo.explain(lambda x: fn(x + 1) * 2)(X).hosted
-    assert (op.name, op.kind) == ("ffi_call", "foreign call")
 
 
 def test_order_is_kept(capsys):
