@@ -110,8 +110,11 @@ def _hoist_constants(jaxpr: Any, done: dict[Any, tuple[Any, list[Any]]]) -> tupl
     return done[jaxpr]
 
 
-def live_inputs(jaxpr: Any) -> list[bool]:
-    """Which inputs of a closed jaxpr are still operands of a call of it, once `jax.jit` has dropped dead code."""
+def live_inputs(traced: Any) -> list[bool]:
+    """Which inputs of `open_trace`'s jaxpr are still operands of a call of it, once `jax.jit` has dropped dead code."""
+    jaxpr, _ = open_trace(traced)
+    if traced._params["keep_unused"]:
+        return [True] * len(jaxpr.in_avals)
     return list(partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))[1])
 
 

@@ -22,7 +22,7 @@ _GENERATORS = ("threefry2x32", "rbg", "unsafe_rbg")
 def save(path: str | os.PathLike[str], traced: Any, executable: Executable, backend: str) -> None:
     """`executable` is the whole of the traced function, and `backend` is the option that it was compiled with."""
     jaxpr, closed_over = jax_private.open_trace(traced)
-    live = jax_private.live_inputs(jaxpr)
+    live = jax_private.live_inputs(traced)
     constants = [np.asarray(as_stored(value)).tobytes() for value in compress(closed_over, live)]
     infos = trees.leaves_by_path(traced.args_info)
     numbered = traced.out_tree.unflatten(range(len(jaxpr.out_avals)))

@@ -53,10 +53,12 @@ class Lowered:
         self._stage(survey).lower()
         return survey
 
-    def inputs(self) -> list[Array]:
-        """The arrays that the module of a whole function is called on."""
-        jaxpr, closed_over = jax_private.open_trace(self._traced)
-        operands = compress([*closed_over, *self._leaves()], jax_private.live_inputs(jaxpr))
+    def inputs(self) -> list[Array] | None:
+        """The arrays that the module of a whole function is called on, or None if some are behind references."""
+        if _takes_references(self._traced):
+            return None
+        _, closed_over = jax_private.open_trace(self._traced)
+        operands = compress([*closed_over, *self._leaves()], jax_private.live_inputs(self._traced))
         return [np.asarray(as_stored(operand)) for operand in operands]
 
     def compile(self) -> Compiled:
@@ -87,8 +89,19 @@ class Compiled:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file from which `hlo.load` makes a callable, without the function's source."""
-        survey = self._survey
-        if not (survey.is_whole and survey.executables):
-            reason = f"it has the hosted op {survey.hosted[0]}" if survey.hosted else "it is not one program of ours"
+        if reason := self._why_not_saved():
             raise UnsupportedError(f"{self._traced.fun_name} cannot be saved: {reason}")
-        saved.save(path, self._traced, survey.executables[0], self._backend)
+        saved.save(path, self._traced, self._survey.executables[0], self._backend)
+
+    def _why_not_saved(self) -> str | None:
+        if self._survey.hosted:
+            return f"it has the hosted op {self._survey.hosted[0]}"
+        if _takes_references(self._traced):
+            return "it takes or closes over a mutable reference"
+        return None if self._survey.is_whole and self._survey.executables else "it is not one program of ours"
+
+
+def _takes_references(traced: jax.stages.Traced) -> bool:
+    """If so, JAX gives the module operands and results that the trace does not show."""
+    jaxpr, _ = jax_private.open_trace(traced)
+    return any(isinstance(aval, jax.ref.AbstractRef) for aval in jaxpr.in_avals)

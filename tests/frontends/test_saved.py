@@ -117,3 +117,25 @@ def test_hosted_ops_cannot_be_saved_and_the_old_file_stays(tmp_path):
     with pytest.raises(hlo.HloError, match=r"cannot be saved.*fft"):
         hlo_jit(jnp.fft.fft).lower(noise(4)).compile().save(tmp_path / "file")
     assert (tmp_path / "file").read_text() == "old"
+
+
+@pytest.mark.parametrize("keep_unused", [False, True])
+def test_unused_arguments_and_constants(tmp_path, keep_unused):
+    fn = hlo_jit(lambda unused, x: (unused * OFFSETS, x + 1)[1], keep_unused=keep_unused)
+    arguments = jnp.zeros(3), jnp.arange(3.0)
+    fn.lower(*arguments).compile().save(tmp_path / "file")
+    assert_close(hlo.load(tmp_path / "file")(*arguments), np.float32([1, 2, 3]))
+    assert hlo.explain(fn, profile=True)(*arguments).seconds > 0
+
+
+def test_mutable_references_cannot_be_saved_but_can_be_profiled(tmp_path):
+    def accumulate(total, x):
+        total[...] += x
+        return x * 2
+
+    total, x = jax.new_ref(jnp.zeros(3)), jnp.ones(3)
+    for fn, *arguments in [(accumulate, total, x), (lambda x: accumulate(total, x), x)]:
+        with pytest.raises(hlo.HloError, match=r"cannot be saved.*mutable reference"):
+            hlo_jit(fn).lower(*arguments).compile().save(tmp_path / "file")
+        assert hlo.explain(fn, profile=True)(*arguments).seconds > 0
+    assert_close(total[...], np.zeros(3, np.float32))
