@@ -22,6 +22,8 @@ _MOVING = frozenset(
     {"broadcast", "concatenate", "copy", "pad", "reshape", "reverse", "select", "slice", "transpose"}
     | {"dynamic-slice", "dynamic-update-slice", "gather"}
 )
+# Ops that combine some of their operands' elements into each of the result's, so that a NaN reaches only a part of it.
+_COMBINING = frozenset({"convolution", "dot", "reduce", "reduce-window", "scatter"})
 
 
 class _Tracked(NamedTuple):
@@ -39,12 +41,12 @@ def find_nan(module: Module, arguments: Sequence[Array]) -> str | None:
     return None
 
 
-def is_inexact(array: Array) -> bool:
+def _is_inexact(array: Array) -> bool:
     return dtype_of(array).is_float or dtype_of(array).is_complex
 
 
 def _nans(array: Array) -> Array | None:
-    return mask if is_inexact(array) and (mask := np.isnan(array)).any() else None
+    return mask if _is_inexact(array) and (mask := np.isnan(array)).any() else None
 
 
 def _first(origins: Array) -> int:
@@ -128,22 +130,42 @@ class _Search:
 def _inherited(instruction: Instruction, inputs: list[_Tracked]) -> Any:
     """For each element of the result, the origin of a NaN that it is made from."""
     if instruction.opcode in _MOVING:
-        operands = [
-            x.array
-            if not is_inexact(x.array)
-            else np.zeros(x.array.shape, np.int64)
-            if x.origins is None
-            else x.origins
-            for x in inputs
-        ]
-        return evaluate_instruction(instruction, operands)
+        return evaluate_instruction(instruction, list(map(_to_move, inputs)))
     tainted = [x.origins for x in inputs if x.origins is not None]
+    if not tainted:
+        return _CLEAN
+    if instruction.opcode in _COMBINING and not instruction.shape.is_tuple:
+        return _combined(instruction, inputs, tainted)
     if instruction.opcode not in ELEMENTWISE:
-        return _first(tainted[0]) if tainted else _CLEAN
+        return _first(tainted[0])
     inherited: Any = _CLEAN
     for origins in tainted:
         inherited = np.where(inherited <= _WRITTEN, origins, inherited)
     return inherited
+
+
+def _to_move(x: _Tracked) -> Array:
+    """The origins of an operand that holds values; an operand that holds indices or choices stays as it is."""
+    if not _is_inexact(x.array):
+        return x.array
+    return np.full(x.array.shape, _CLEAN) if x.origins is None else x.origins
+
+
+def _combined(instruction: Instruction, inputs: list[_Tracked], tainted: list[Array]) -> Array:
+    """Runs the op on the NaNs of one origin at a time, to see where they land. What is a NaN with none is its own."""
+    inherited = np.full(instruction.dims, _first(tainted[0]))
+    present = {int(origin) for origins in tainted for origin in np.unique(origins)}
+    for origin in sorted(present | {_CLEAN}, reverse=True):
+        (result,) = flatten(evaluate_instruction(instruction, [_keeping(origin, x) for x in inputs]))
+        inherited[np.isnan(result)] = origin
+    return inherited
+
+
+def _keeping(origin: int, x: _Tracked) -> Array:
+    """The array, with a one in place of each NaN of another origin."""
+    if x.origins is None:
+        return x.array
+    return np.where(np.isin(x.origins, (_CLEAN, origin)), x.array, np.ones((), x.array.dtype))
 
 
 def _describe(

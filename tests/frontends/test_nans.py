@@ -67,3 +67,26 @@ def test_jax_debug_nans():
         assert fn(1.0) == 1
         with pytest.raises(FloatingPointError, match="encountered in log"):
             fn(-1.0)
+
+
+COMBINATIONS = {
+    "dot": lambda y: y @ jnp.ones((3, 2)),
+    "sum": lambda y: y.sum(1),
+    "window": lambda y: lax.reduce_window(y, 0.0, lax.add, (1, 2), (1, 1), "VALID"),
+    "convolution": lambda y: lax.conv(y[:, None], jnp.ones((1, 1, 2)), (1,), "VALID"),
+    "scatter": lambda y: jnp.zeros((2, 3)).at[jnp.array([0, 1])].add(y),
+}
+
+
+@pytest.mark.parametrize("case", COMBINATIONS)
+def test_a_nan_in_a_dropped_row_is_not_blamed(case):
+    def fn(x):
+        return COMBINATIONS[case](jnp.log(x) + jnp.sqrt(3 - x))[1]
+
+    with pytest.raises(hlo.HloError, match=r"arose in sqrt\(-1.0\)"):
+        hlo_jit(fn, debug_nans=True)(np.float32([[-1, 1, 1], [1, 4, 1]]))
+
+
+def test_a_sum_can_make_one_nan_and_inherit_another():
+    with pytest.raises(hlo.HloError, match=r"arose in reduce, at index \[1\]"):
+        hlo_jit(lambda x: jnp.log(x).sum(1)[1], debug_nans=True)(np.float32([[-1, 1], [0, np.inf]]))
