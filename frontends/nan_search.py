@@ -31,10 +31,13 @@ class _Tracked(NamedTuple):
     origins: Array | None  # None if there is no NaN
 
 
-def find_nan(module: Module, arguments: Sequence[Array]) -> str | None:
-    """Where the first NaN of the results came from, or None if they hold none."""
+def find_nan(module: Module, arguments: Sequence[Array], upstream: str | None = None) -> str | None:
+    """Where the first NaN of the results came from, or None if they hold none.
+
+    `upstream` is what to say of a NaN in an argument, if the arguments are not the user's own.
+    """
     search = _Search()
-    tracked = [search.argument(number, array) for number, array in enumerate(arguments)]
+    tracked = [search.argument(number, array, upstream) for number, array in enumerate(arguments)]
     for result in _leaves(search.call(module.entry, tracked, ())):
         if result.origins is not None:
             return search.causes[_first(result.origins)]
@@ -65,10 +68,10 @@ class _Search:
     def __init__(self) -> None:
         self.causes = ["", "it is a constant of the program"]
 
-    def argument(self, number: int, array: Array) -> _Tracked:
+    def argument(self, number: int, array: Array, upstream: str | None) -> _Tracked:
         if (nans := _nans(array)) is None:
             return _Tracked(array, None)
-        self.causes.append(f"it was passed in, in input {number} ({dtype_of(array)}{list(array.shape)})")
+        self.causes.append(upstream or f"it was passed in, in input {number} ({dtype_of(array)}{list(array.shape)})")
         return _Tracked(array, np.where(nans, len(self.causes) - 1, _CLEAN))
 
     def call(self, computation: Computation, arguments: Sequence[Any], callers: tuple[Frame, ...]) -> Any:

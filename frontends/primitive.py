@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from hlo.backends.executable import Executable
 from hlo.errors import UnsupportedError
 from hlo.frontends.hosted import Hosted, Splitter
 from hlo.frontends.launch import avals_of, backend_for, lower_launch, platform_of
-from hlo.frontends.nans import lower_nan_check
+from hlo.frontends.nans import lower_hosted_check, lower_part_check
 from hlo.frontends.settings import Settings
 from hlo.ir import Alias
 from hlo.passes.options import Options
@@ -60,13 +61,14 @@ def _lower_call(
     name: str,
     settings: Settings,
     survey: Survey | None,
+    cut_by: Splitter | None = None,  # if the jaxpr is one part of a function
 ) -> Any:
     platform = platform_of(context)
     if platform == jax_private.NEUTRAL:  # inside another `hlo_jit`, whose settings hold
         return jax_private.lower_inline(context, call_jaxpr, operands, name)
 
     params = {"name": name, "settings": settings, "survey": survey}
-    splitter = Splitter(platform, lambda jaxpr: (call_p, {"call_jaxpr": jaxpr, **params}))
+    splitter: Splitter = Splitter(platform, lambda jaxpr: (call_p, {"call_jaxpr": jaxpr, "cut_by": splitter, **params}))
     if splitter.needs_split(call_jaxpr):
         split = splitter.split(call_jaxpr)
         if settings.fullgraph and splitter.hosted:
@@ -75,7 +77,12 @@ def _lower_call(
         if survey:
             survey.hosted += splitter.hosted
             survey.is_whole = False
-        return jax_private.lower_inline(context, split, operands, name)
+        results = jax_private.lower_inline(context, split, operands, name)
+        if settings.debug_nans:
+            unchecked = _not_from_parts(split)
+            checked = context.replace(avals_in=list(compress(context.avals_out, unchecked)))
+            lower_hosted_check(checked, list(compress(results, unchecked)), name, splitter.hosted)
+        return results
 
     if not context.avals_out:
         return []
@@ -94,12 +101,18 @@ def _lower_call(
     results = lower_launch(context, *operands, executable=executable)
     if settings.debug_nans:
         parameters, outputs = map(avals_of, executable.signature)
-        checked = context.replace(avals_in=[*parameters, *outputs], avals_out=[])
-        lower_nan_check(checked, name, text, len(operands), [*operands, *results])
+        checked = context.replace(avals_in=[*parameters, *outputs])
+        lower_part_check(checked, operands, results, name, text, cut_by.hosted if cut_by else ())
     return results
 
 
 mlir.register_lowering(call_p, _lower_call, cacheable=False)
+
+
+def _not_from_parts(split: Any) -> list[bool]:
+    """For each result of a split jaxpr, whether it is an array that no call of our primitive gives."""
+    ours = {id(variable) for equation in split.eqns if equation.primitive is call_p for variable in equation.outvars}
+    return [id(atom) not in ours and isinstance(atom.aval, jax.core.ShapedArray) for atom in split.jaxpr.outvars]
 
 
 def _aliases(context: mlir.LoweringRuleContext, operands: Sequence[Any]) -> tuple[Alias, ...]:

@@ -91,6 +91,14 @@ def check_replicated_work_around_a_shard_map():
     assert_close(step(tuple(place(w, mesh, P()) for w in WEIGHTS), place(X, mesh, P("d"))), expected())
 
 
+def check_debug_nans():
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        mesh = mesh_of(kind)
+        spread = jax.shard_map(lambda x: x - lax.pmax(x, "d"), mesh=mesh, in_specs=P("d"), out_specs=P("d"))
+        x = place(X, mesh, P("d"))
+        assert_close(hlo_jit(spread, debug_nans=True)(x), jax.jit(spread)(x))
+
+
 def check_placement():
     device = jax.devices()[2]
     assert hlo_jit(jnp.tanh)(jax.device_put(X, device)).devices() == {device}

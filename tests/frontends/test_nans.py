@@ -90,3 +90,37 @@ def test_a_nan_in_a_dropped_row_is_not_blamed(case):
 def test_a_sum_can_make_one_nan_and_inherit_another():
     with pytest.raises(hlo.HloError, match=r"arose in reduce, at index \[1\]"):
         hlo_jit(lambda x: jnp.log(x).sum(1)[1], debug_nans=True)(np.float32([[-1, 1], [0, np.inf]]))
+
+
+def spoil_on_host(x):
+    return jax.pure_callback(lambda x: np.asarray(x) * np.float32(np.nan), x, x)
+
+
+def logs_beside_a_callback(x):
+    return lax.fori_loop(0, 2, lambda _, y: jnp.log(jax.pure_callback(np.asarray, y, y)), x)
+
+
+FROM_THE_CALLBACK = r"came out of pure_callback \(callback\) at .*" + line_of(spoil_on_host, 1)
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (spoil_on_host, FROM_THE_CALLBACK),
+        (lambda x: spoil_on_host(x + 1) * 2, FROM_THE_CALLBACK),
+        (lambda x: lax.fori_loop(0, 2, lambda _, y: spoil_on_host(y), x), FROM_THE_CALLBACK),
+        (lambda x: jnp.linalg.cholesky(x[:, :2] - 9).sum(), "came out of cholesky"),
+        (logs_beside_a_callback, r"arose in log\(-1.0\).*" + line_of(logs_beside_a_callback, 1)),
+    ],
+)
+def test_beside_hosted_ops(fn, message):
+    with pytest.raises(hlo.HloError, match=message):
+        hlo_jit(fn, debug_nans=True)(X)
+
+
+def test_hosted_ops_are_no_false_alarm():
+    def fn(x, key):
+        jax.debug.callback(lambda _: None, x, ordered=True)
+        return jnp.fft.fft(x + 1), x, key, 1.0
+
+    assert_close(hlo_jit(fn, debug_nans=True)(X, jax.random.key(0)), jax.jit(fn)(X, jax.random.key(0)))
