@@ -23,20 +23,16 @@ BACKENDS = ("auto", *KERNEL_BACKENDS, "interpreter", "xla")
 
 
 def compile_module(
-    module: Module,
-    backend: str = "auto",
-    options: Options | None = None,
-    optimize: bool = True,
-    observer: Observer | None = None,
+    module: Module, backend: str = "auto", options: Options | None = None, optimize: bool = True
 ) -> Executable:
     """Compile a copy of `module`. This needs no GPU, whatever the back end."""
     with saving_reproducer(lambda: module, backend, options or Options()):
-        return compile_in_place(module.clone(), backend, options, optimize, observer)
+        return compile_in_place(module.clone(), backend, options, optimize)
 
 
 def compile_in_place(
     module: Module,
-    backend: str = "auto",
+    backend: str,
     options: Options | None = None,
     optimize: bool = True,
     observer: Observer | None = None,

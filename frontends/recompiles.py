@@ -42,7 +42,7 @@ class History:
         self._last = signature
 
 
-def name_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _name_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     try:
         return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):  # a built-in has no signature; for a wrong call, JAX raises the error
@@ -52,7 +52,7 @@ def name_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 def _describe(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
     """The type of each array and the value of each static argument, by its path; then each argument's structure."""
     leaves, structures = {}, {}
-    for name, argument in name_arguments(fn, args, kwargs).items():
+    for name, argument in _name_arguments(fn, args, kwargs).items():
         paths, structure = jax.tree.flatten_with_path(argument)
         structures[f"the structure of {name}"] = str(structure)
         for path, leaf in paths:

@@ -14,7 +14,7 @@ from hlo.backends.executable import Array, Executable
 from hlo.backends.launcher import has_gpu
 from hlo.comparison import Mismatch, default_tolerance, find_mismatch
 from hlo.errors import UnsupportedError
-from hlo.frontends.opt.job import Job, Watcher
+from hlo.frontends.opt.job import Job
 from hlo.passes.fuel import Fuel
 from hlo.text.parser import parse
 
@@ -44,8 +44,8 @@ class Trial:
     def expected(self) -> list[Array]:
         return _run(compile_in_place(self.job.module.clone(), self.reference, optimize=False), self.inputs)
 
-    def results(self, fuel: Fuel | None = None, watcher: Watcher | None = None) -> list[Array]:
-        return _run(self.job.compile(self.backend, fuel, watcher), self.inputs)
+    def results(self, fuel: Fuel | None = None) -> list[Array]:
+        return _run(self.job.compile(self.backend, fuel), self.inputs)
 
     def mismatch(self, results: Sequence[Array]) -> Mismatch | None:
         return find_mismatch(results, self.expected, self.tolerance)
