@@ -5,22 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hlo.backends import interpreter
 from hlo.backends.program import Program
 from hlo.dtypes import TOKEN
 from hlo.errors import ArgumentError, LimitError, OutOfMemoryError
+from hlo.evaluate import Array
 from hlo.ir import Alias, Module
 from hlo.passes.options import Options
 from hlo.shape import Shape
 from hlo.text.parser import parse
 from hlo.verifier import verify_boundary
 
-Array = NDArray[Any]
 Runner = Callable[[Sequence[Array]], list[Array]]
 
 MEMORY_LIMIT_VARIABLE = "HLO_MAX_RUN_BYTES"
@@ -106,8 +105,7 @@ class Executable:
                 f"(this machine's memory, unless {MEMORY_LIMIT_VARIABLE} is set)"
             )
         if self.program is None:
-            runner: Runner = import_module(f"hlo.backends.{self.backend}").load(self.module)
-            return runner
+            return _load_module(self.module, self.backend)
         run = _load_program(self.program, self.backend)
 
         def run_in_layouts(arrays: Sequence[Array]) -> list[Array]:
@@ -149,6 +147,14 @@ def from_physical(memory: Array, shape: Shape) -> Array:
     major_first = shape.layout[::-1]
     stored = memory.reshape(-1).view(shape.dtype.numpy).reshape([shape.dims[dim] for dim in major_first])
     return stored.transpose([major_first.index(dim) for dim in range(shape.rank)])
+
+
+def _load_module(module: Module, backend: str) -> Runner:
+    if backend == "xla":
+        from hlo.backends import xla
+
+        return xla.load(module)
+    return interpreter.load(module)
 
 
 def _load_program(program: Program, backend: str) -> Runner:

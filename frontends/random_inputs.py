@@ -6,8 +6,9 @@ import ml_dtypes
 import numpy as np
 
 from hlo import dtypes
-from hlo.backends.executable import Array, host_memory_limit
+from hlo.backends.executable import host_memory_limit
 from hlo.errors import LimitError
+from hlo.evaluate import Array
 from hlo.shape import Shape
 
 _INTEGERS = (-2, 15)  # small, so that they serve as indices and trip counts, with a few out of bounds

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from hlo.backends import jax_private
-from hlo.backends.executable import Array
 from hlo.errors import ArgumentError, UnsupportedError
+from hlo.evaluate import Array
 from hlo.frontends import saved
 from hlo.frontends.launch import as_stored
 from hlo.frontends.primitive import Survey

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlo.backends.executable import Array
 from hlo.errors import ArgumentError
+from hlo.evaluate import Array
 from hlo.shape import Shape
 
 

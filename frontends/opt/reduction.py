@@ -8,10 +8,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hlo.backends.executable import Array, Signature
+from hlo.backends.executable import Signature
 from hlo.builder import Builder
 from hlo.errors import HloError
-from hlo.evaluate import Value, evaluate_instruction, flatten, unflatten
+from hlo.evaluate import Array, Value, evaluate_instruction, flatten, unflatten
 from hlo.frontends.opt.job import Job
 from hlo.frontends.opt.trial import Failure, Trial
 from hlo.frontends.random_inputs import random_inputs

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from hlo.backends.compile import compile_in_place
 from hlo.backends.diagnostics import describe_fault, is_our_fault
-from hlo.backends.executable import Array, Executable
+from hlo.backends.executable import Executable
 from hlo.backends.launcher import has_gpu
 from hlo.comparison import Mismatch, default_tolerance, find_mismatch
 from hlo.errors import UnsupportedError
+from hlo.evaluate import Array
 from hlo.frontends.opt.job import Job
 from hlo.passes.fuel import Fuel
 from hlo.text.parser import parse

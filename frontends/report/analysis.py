@@ -8,10 +8,11 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from hlo.backends.executable import Array, Executable, to_physical
+from hlo.backends.executable import Executable, to_physical
 from hlo.backends.plan import buffer_assignment
 from hlo.backends.program import Launch, launches
 from hlo.errors import ArgumentError
+from hlo.evaluate import Array
 from hlo.frontends.random_inputs import random_inputs
 from hlo.frontends.report.graph import computations_that_run, takes_time
 from hlo.frontends.report.history import PassChange

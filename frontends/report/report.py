@@ -8,8 +8,9 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hlo.backends.compile import options_for
-from hlo.backends.executable import Array, Source
+from hlo.backends.executable import Source
 from hlo.errors import ArgumentError
+from hlo.evaluate import Array
 from hlo.files import write_atomically
 from hlo.frontends.report import tables
 from hlo.frontends.report.analysis import Analysis, Kernel, Value
