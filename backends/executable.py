@@ -195,7 +195,7 @@ def _check_argument(number: int, argument: Any, shape: Shape) -> Array:
 def _holds_python_values(shape: Shape, array: Array) -> bool:
     """Python's numbers have no width, so they take the parameter's type unless that would drop a part of them."""
     kinds = {"pred": "b", "signed": "biu", "unsigned": "biu", "float": "biuf", "complex": "biufc"}
-    return array.dtype.kind in kinds[shape.dtype.kind]
+    return array.dtype.kind in kinds.get(shape.dtype.kind, "")
 
 
 def _describe(shape: Shape) -> str:

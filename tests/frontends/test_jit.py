@@ -243,6 +243,11 @@ def test_dropping_a_function_frees_its_program(monkeypatch):
     assert [reference() for reference in loaded] == [None]
 
 
+def test_a_number_is_refused_for_an_opaque_parameter():
+    with pytest.raises(hlo.HloError, match=r"argument 0 must be opaque\[\]"):
+        hlo.compile("ENTRY main { ROOT x = opaque[] parameter(0) }", "interpreter")(1)
+
+
 def test_compile_takes_text_or_a_module_and_keeps_64_bits():
     text = "ENTRY main { x = f64[2] parameter(0)\n ROOT y = f64[2] add(x, x) }"
     module, x = hlo.parse(text), np.array([1 + 2.0**-40, 3])
