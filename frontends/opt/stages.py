@@ -9,7 +9,7 @@ from hlo.frontends.opt.job import Job
 from hlo.frontends.report import Report
 from hlo.frontends.report.analysis import Analysis
 from hlo.frontends.report.graph import to_dot
-from hlo.frontends.report.history import History
+from hlo.frontends.report.history import PassHistory
 from hlo.passes import pipeline
 
 
@@ -77,7 +77,7 @@ def _html(job: Job) -> str:
 
 
 def _build_report(job: Job) -> Report:
-    history = History(job.module)
+    history = PassHistory(job.module)
     executable = job.compile(job.backend(), watcher=history.record if job.flags.stage == "html" else None)
     return Report([Analysis(executable, lambda: history.changes)])
 

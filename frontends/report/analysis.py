@@ -17,7 +17,7 @@ from hlo.frontends.random_inputs import random_inputs
 from hlo.frontends.report.graph import computations_that_run, takes_time
 from hlo.frontends.report.history import PassChange
 from hlo.frontends.report.units import shape_text
-from hlo.frontends.report.work import kind_of, sources_of, work_of
+from hlo.frontends.report.work import kind_of, source_of, sources_of, work_of
 from hlo.ir import Computation, Frame, Instruction
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory import aliasing
@@ -166,17 +166,6 @@ def _value(maker: Instruction, held: aliasing.Value | None, size: int) -> Value:
         return Value(f"%{maker.name}", "working space", size, source_of(maker))
     name = f"argument {maker.attributes['number']}" if maker.opcode == "parameter" else str(held)
     return Value(name, shape_text(held.shape), size, source_of(maker, held.number))
-
-
-def source_of(instruction: Instruction, result: int = 0) -> Frame | None:
-    """The line that gives one of an instruction's results."""
-    if instruction.opcode != "fusion":
-        return instruction.metadata.source
-    root = instruction.attributes["calls"].root
-    maker, number = (root.operands[result], 0) if root.opcode == "tuple" else (root, result)
-    if maker.opcode == "get-tuple-element":
-        maker, number = maker.operands[0], maker.attributes["index"]
-    return source_of(maker, number) or next(iter(sources_of(instruction)), None)
 
 
 def _calls_in_one_run(computations: Sequence[Computation]) -> dict[Instruction, int]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlo.frontends.report.units import shape_text
+from hlo.frontends.report.units import shape_text, source_text
 from hlo.ir import Computation, Instruction, Module, post_order
 from hlo.ops import OPS
 from hlo.text.printer import unique_names
@@ -90,7 +90,7 @@ def to_dot(module: Module) -> str:
 
 def _label(instruction: Instruction, name: str) -> str:
     source = instruction.metadata.source
-    place = [f"{source.file.rpartition('/')[2]}:{source.line}"] if source else []
+    place = [source_text(source)] if source else []
     return _quote(f"%{name}", summary(instruction), shape_text(instruction.shape), *place)
 
 

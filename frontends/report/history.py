@@ -20,7 +20,7 @@ class PassChange(NamedTuple):
     omitted: int  # changed lines that are not listed
 
 
-class History:
+class PassHistory:
     """Give `record` the module after each pass."""
 
     def __init__(self, module: Module) -> None:

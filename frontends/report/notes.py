@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hlo.backends.executable import Executable
-from hlo.frontends.report.analysis import source_of
 from hlo.frontends.report.graph import computations_that_run, nodes_of, takes_time
 from hlo.frontends.report.units import shape_text
-from hlo.frontends.report.work import kind_of
+from hlo.frontends.report.work import kind_of, source_of
 from hlo.ir import Frame, Instruction
 from hlo.kernel.sharing import in_place_pairs
 from hlo.passes.fusion.reasons import LARGE_BYTES, why_not_attention, why_not_fused
@@ -30,9 +29,8 @@ def notes_on(executable: Executable) -> list[Note]:
             readers.setdefault(maker, []).append(node.instruction)
 
     missed, stored = [], []
-    for fusion in (
-        i for computation in module.computations() for i in computation.instructions if i.opcode == "fusion"
-    ):
+    fusions = (i for computation in module.computations() for i in computation.instructions if i.opcode == "fusion")
+    for fusion in fusions:
         size, source = fusion.shape.nbytes, source_of(fusion)
         if reason := why_not_attention(fusion):
             missed.append(Note("attention", size, source, reason))
@@ -53,8 +51,6 @@ def _why_not_tried(fusion: Instruction, readers: Sequence[Instruction]) -> str |
         return "it is updated in place, so it must be in memory"
     kinds = {kind_of(kernel) for kernel in (fusion, *readers)}
     apart = next((kind for kind in ("attention", "loop", "sort") if kind in kinds), None)
-    return (
-        f"it goes into or comes out of the {apart} kernel, which is built apart"
-        if apart
-        else "no merge with its readers was tried"
-    )
+    if apart:
+        return f"it goes into or comes out of the {apart} kernel, which is built apart"
+    return "no merge with its readers was tried"

@@ -13,7 +13,7 @@ from typing import Any
 from hlo.frontends.report.analysis import Analysis, Kernel, Lifetime
 from hlo.frontends.report.graph import Node, computations_that_run, nodes_of, summary, takes_time
 from hlo.frontends.report.tables import Table, total_seconds
-from hlo.frontends.report.units import bytes_text, count_text, seconds_text, shape_text, sources_text
+from hlo.frontends.report.units import bytes_text, count_text, seconds_text, shape_text, source_text, sources_text
 from hlo.ir import Frame, Instruction, post_order
 from hlo.text.printer import Printer
 
@@ -128,5 +128,5 @@ def _graph(nodes: Sequence[Node], main_kernel: dict[Instruction, int]) -> list[d
 
 def _lifetime(lifetime: Lifetime) -> dict[str, Any]:
     value, start, end, is_temporary = lifetime
-    cells = (bytes_text(value.bytes), value.shape, value.name, sources_text([value.source] if value.source else []))
+    cells = (bytes_text(value.bytes), value.shape, value.name, source_text(value.source))
     return {"span": (start, end), "bytes": value.bytes, "temporary": is_temporary, "cells": cells}

@@ -14,7 +14,7 @@ from hlo.evaluate import Array
 from hlo.files import write_atomically
 from hlo.frontends.report import tables
 from hlo.frontends.report.analysis import Analysis, Kernel, Value
-from hlo.frontends.report.history import History, PassChange
+from hlo.frontends.report.history import PassChange, PassHistory
 from hlo.frontends.report.notes import Note, notes_on
 from hlo.frontends.report.page import page
 from hlo.passes import pipeline
@@ -86,7 +86,7 @@ def build_report(
 
 def _history(part: Part) -> list[PassChange]:
     module = Source(part.text, part.aliases).module()
-    history = History(module)
+    history = PassHistory(module)
     optimize = pipeline.simplify if part.backend == "xla" else pipeline.optimize
     optimize(module, options_for(part.backend, part.options), partial(history.record, module))
     return history.changes

@@ -8,8 +8,7 @@ from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
 from hlo.frontends.report.analysis import Kernel
-from hlo.frontends.report.units import bytes_text, count_text, plural, seconds_text, sources_text
-from hlo.ir import Frame
+from hlo.frontends.report.units import bytes_text, count_text, plural, seconds_text, source_text, sources_text
 
 if TYPE_CHECKING:
     from hlo.frontends.report.report import Report
@@ -64,12 +63,12 @@ def everything(report: Report) -> list[Table]:
 
 def findings(report: Report) -> list[Table]:
     """Every table but that of the kernels."""
-    values = [(bytes_text(v.bytes), v.shape, v.name, _place(v.source)) for v in report.largest_values]
+    values = [(bytes_text(v.bytes), v.shape, v.name, source_text(v.source)) for v in report.largest_values]
     notes = [
-        (bytes_text(note.bytes), str(count), note.subject, _place(note.source), note.reason)
+        (bytes_text(note.bytes), str(count), note.subject, source_text(note.source), note.reason)
         for note, count in Counter(report.notes).items()
     ]
-    hosted = [(op.name, op.kind, _place(op.source)) for op in report.hosted]
+    hosted = [(op.name, op.kind, source_text(op.source)) for op in report.hosted]
     tables = [
         Table("Largest values at the peak", ("bytes", "shape", "value", "source"), values),
         Table("Not fused", ("bytes", "count", "what", "source", "why"), notes),
@@ -99,7 +98,3 @@ def _kernels(kernels: Sequence[Kernel], is_profiled: bool) -> Table:
     meaning = "time is measured over" if is_profiled else "floor is the time at peak rates for"
     title = f"Kernels, slowest first (bytes and FLOPs are for one call; {meaning} all calls)"
     return Table(title, ("kernel", "kind", "calls", "bytes", "FLOPs", *times, "source"), rows)
-
-
-def _place(source: Frame | None) -> str:
-    return sources_text([source] if source else [])

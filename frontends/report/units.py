@@ -48,3 +48,7 @@ def sources_text(frames: Sequence[Frame]) -> str:
         lines.setdefault(frame.file, []).append(str(frame.line))
     places = [f"{PurePath(file).name}:{','.join(numbers)}" for file, numbers in lines.items()]
     return " ".join(places + ["..."] * (len(frames) > _SHOWN_LINES))
+
+
+def source_text(frame: Frame | None) -> str:
+    return sources_text([frame] if frame else [])

@@ -79,6 +79,17 @@ def sources_of(fusion: Instruction) -> tuple[Frame, ...]:
     return tuple(frame for frame, _ in weights.most_common())
 
 
+def source_of(instruction: Instruction, result: int = 0) -> Frame | None:
+    """The line that gives one of an instruction's results."""
+    if instruction.opcode != "fusion":
+        return instruction.metadata.source
+    root = instruction.attributes["calls"].root
+    maker, number = (root.operands[result], 0) if root.opcode == "tuple" else (root, result)
+    if maker.opcode == "get-tuple-element":
+        maker, number = maker.operands[0], maker.attributes["index"]
+    return source_of(maker, number) or next(iter(sources_of(instruction)), None)
+
+
 def _body(fusion: Instruction) -> Computation:
     body: Computation = fusion.attributes["calls"]
     return body
@@ -115,9 +126,9 @@ def _flops(instruction: Instruction) -> int:
 def _rate(instruction: Instruction, target: Target) -> float:
     if instruction.opcode not in _PRODUCTS:
         return target.ops_per_second
-    nominal_bits = 16 if target.platform == "gpu" else 32
     bits = max(operand.dtype.bits for operand in instruction.operands)
-    return target.matrix_flops_per_second * nominal_bits / (bits if target.platform == "gpu" else max(bits, 32))
+    # A GPU's rate is stated for 16 bits. A CPU's is for 32, to which it widens anything narrower.
+    return target.matrix_flops_per_second * (16 / bits if target.platform == "gpu" else 32 / max(bits, 32))
 
 
 def _bytes_read(fusion: Instruction) -> list[int]:

@@ -23,7 +23,7 @@ def checked(x):
     return jax.tree.leaves(error), value
 
 
-def offloaded(x):
+def with_checkpoint_policy(x):
     policy = jax.checkpoint_policies.save_only_these_names("kept")
     fn = jax.checkpoint(lambda x: jnp.sin(ad_checkpoint.checkpoint_name(x @ x, "kept")).sum(), policy=policy)
     return jax.grad(fn)(x)
@@ -45,7 +45,7 @@ CORNERS = {
     "checkify": checked,
     "composite": lax.composite(jnp.tanh, name="my.tanh"),
     "metadata": with_metadata,
-    "checkpoint policy": offloaded,
+    "checkpoint policy": with_checkpoint_policy,
     "placement": lambda x: jax.device_put(x + 1) * lax.empty((0,), jnp.float32).size + lax.optimization_barrier(x),
     "dot algorithm": lambda x: lax.dot(x, x, precision=lax.DotAlgorithmPreset.F32_F32_F32),
     "attention": lambda x: jax.nn.dot_product_attention(*[x.reshape(1, 4, 2, 2)] * 3, is_causal=True),
