@@ -51,6 +51,7 @@ def decode(encoded: Any, leaves: Sequence[Any], arguments: Any) -> Any:
 
 
 def _structure(tree: Any) -> Any:
+    """As `Any`, because mypy cannot resolve the type that JAX declares."""
     return jax.tree.structure(tree)
 
 
