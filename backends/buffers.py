@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hlo.backends.program import ALIGNMENT, Program
+from hlo.alignment import ALIGNMENT, aligned
+from hlo.backends.program import Program
 from hlo.errors import ArgumentError, OutOfMemoryError
 
 Bytes = NDArray[np.uint8]
@@ -28,10 +29,10 @@ def parameter_bytes(program: Program, arrays: Sequence[NDArray[Any]]) -> list[By
     sizes = tuple(array.nbytes for array in arrays)
     if sizes != program.parameter_bytes:
         raise ArgumentError(f"the program takes arguments of {program.parameter_bytes} bytes, but these have {sizes}")
-    return [_aligned(np.ascontiguousarray(array).reshape(-1).view(np.uint8)) for array in arrays]
+    return [_in_aligned_memory(np.ascontiguousarray(array).reshape(-1).view(np.uint8)) for array in arrays]
 
 
-def _aligned(data: Bytes) -> Bytes:
+def _in_aligned_memory(data: Bytes) -> Bytes:
     if data.ctypes.data % _PARAMETER_ALIGNMENT == 0:
         return data
     copy = aligned_empty(data.size)
@@ -52,4 +53,4 @@ class Layout:
                 self.offsets.append(self.offsets[donors[slot]])
             else:
                 self.offsets.append(self.size)
-                self.size += size + -size % ALIGNMENT
+                self.size += aligned(size)

@@ -110,8 +110,11 @@ def resolve_backend(backend: str) -> str:
         return backend
     from hlo.backends.launcher import has_gpu
 
-    if has_gpu():
-        return "triton"
+    return "triton" if has_gpu() else host_backend()
+
+
+def host_backend() -> str:
+    """What `auto` stands for on a CPU."""
     from hlo.backends.cpu import available
 
     return "cpu" if available() else "interpreter"

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
-from hlo.alignment import ALIGNMENT as ALIGNMENT
 from hlo.passes.memory.place import Place as Place
 
 

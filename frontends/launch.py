@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from hlo.backends import jax_private, launcher
-from hlo.backends.compile import resolve_backend
+from hlo.backends.compile import host_backend, resolve_backend
 from hlo.backends.diagnostics import saving_reproducer
 from hlo.backends.executable import Executable
 from hlo.errors import UnsupportedError
@@ -31,11 +31,7 @@ def backend_for(backend: str, platform: str) -> str:
         return resolve_backend(backend)
     if platform not in _NATIVE_BACKEND:
         raise UnsupportedError(f"hlo_jit runs on NVIDIA GPUs and on CPUs, but JAX placed this call on {platform}")
-    if platform == "cpu":
-        from hlo.backends.cpu import available
-
-        return "cpu" if available() else "interpreter"
-    return "triton"
+    return host_backend() if platform == "cpu" else "triton"
 
 
 def avals_of(shapes: Sequence[Shape]) -> list[Any]:
@@ -67,9 +63,9 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
     with saving_reproducer(original, executable.backend, executable.options):
         loaded = launcher.load(program, platform="cpu" if executable.backend == "cpu" else "cuda")
     context.module_context.add_keepalive(loaded)
-    arena = jax.core.ShapedArray((program.arena_bytes,), np.dtype(np.uint8))
+    arena = [jax.core.ShapedArray((program.arena_bytes,), np.dtype(np.uint8))] if program.arena_bytes else []
     call = jax.ffi.ffi_lowering(loaded.ffi_target, operand_output_aliases=dict(program.aliases))
-    return call(context.replace(avals_out=[*results, arena]), *operands, **loaded.ffi_attributes)[:-1]
+    return call(context.replace(avals_out=[*results, *arena]), *operands, **loaded.ffi_attributes)[: len(results)]
 
 
 launch_p = Primitive("hlo_launch")

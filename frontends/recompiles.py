@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import traceback
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -37,9 +38,18 @@ class History:
                     f"{self._name} has been compiled {WARN_AT} times; the last time because {change}. "
                     "Pass a changing value as an array, and pad a changing shape with hlo.pad_to_buckets.",
                     RecompileWarning,
-                    stacklevel=2,
+                    stacklevel=_depth_of_caller(),
                 )
         self._last = signature
+
+
+def _depth_of_caller() -> int:
+    """The stack level of the nearest frame that is neither ours nor JAX's."""
+    packages = (
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return next((depth for depth, package in enumerate(packages) if package not in ("hlo", "jax")), 1)
 
 
 def _name_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -36,10 +36,7 @@ def save(path: str | os.PathLike[str], traced: Any, executable: Executable, back
         "generators": [_generator(aval.dtype) for aval in jaxpr.out_avals],
     }
     data = serialize.to_bytes(executable, interface=cache.pack(interface, *constants))
-    try:
-        write_atomically(path, data)
-    except OSError as error:
-        raise ArgumentError(f"cannot write {path}: {error.strerror}") from None
+    write_atomically(path, data)
 
 
 def load(path: str | os.PathLike[str], backend: str | None = None) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import cast
 
 from hlo.backends.cpu.frame import Frame, Local
-from hlo.backends.cpu.values import as_function
 from hlo.indexing import Expr, Var
+from hlo.kernel.arithmetic import as_function
 from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Compute, Function, Node, Reduce, Store, reachable
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from hlo.backends.cpu.elementwise import bits_type, from_bits, memory_type, select, to_bits, vector_type
 from hlo.backends.cpu.frame import Frame, Local, round_up
 from hlo.backends.cpu.nest import write_nest
-from hlo.backends.cpu.values import as_function
 from hlo.dtypes import DType
+from hlo.kernel.arithmetic import as_function
 from hlo.kernel.ir import Function
 from hlo.kernel.ordered import Scan, Sort
 

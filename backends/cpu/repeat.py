@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from hlo.backends.cpu.elementwise import vector_type
 from hlo.backends.cpu.frame import Frame
 from hlo.backends.cpu.loops import vector_trips
-from hlo.backends.cpu.values import Values, as_function
+from hlo.backends.cpu.values import Values
+from hlo.kernel.arithmetic import as_function
 from hlo.kernel.ir import Reduce, Store
 from hlo.kernel.loops.ir import Final, LoopKernel, Statement, Trips, statements
 

@@ -14,9 +14,9 @@ from hlo.backends.cpu.elementwise import bits_type, from_bits, to_bits, vector_t
 from hlo.backends.cpu.writer import Writer, all_hold, index
 from hlo.dtypes import DType
 from hlo.indexing import Atom, Expr, Var
-from hlo.kernel.graph import Graph, index_type
+from hlo.kernel.arithmetic import as_function
+from hlo.kernel.graph import index_type
 from hlo.kernel.ir import (
-    Argument,
     Buffer,
     Compute,
     Condition,
@@ -40,15 +40,6 @@ class Lanes:
     starts: tuple[Expr, ...]  # of each vector
     count: str | None = None  # how many lanes are in use, where that may not be all
     roomy: Collection[Buffer] = ()  # buffers with padding for the other lanes
-
-
-def as_function(combiner: str | Function, like: Node) -> Function:
-    if isinstance(combiner, Function):
-        return combiner
-    graph, dtype = Graph(), like.dtype
-    x, y = (graph.make(Argument, dtype, number) for number in range(2))
-    wide = graph.compute(combiner, graph.widen(x).dtype, graph.widen(x), graph.widen(y))
-    return Function((x, y), (graph.convert(wide, dtype),))
 
 
 def lane_stride(expr: Expr, loop: Var, lane: Var, start: Expr) -> int | None:

@@ -140,6 +140,7 @@ inline XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   auto append = [&](void* buffer) { slots.push_back(static_cast<char*>(static_cast<XLA_FFI_Buffer*>(buffer)->data)); };
   for (int64_t i = 0; i < frame->args.size; ++i) append(frame->args.args[i]);
   for (int64_t i = 0; i < frame->rets.size; ++i) append(frame->rets.rets[i]);
+  if (slots.size() + 1 == program->caller_slots) slots.push_back(nullptr);  // an empty arena is left out
   if (slots.size() != program->caller_slots) throw std::runtime_error("the call has the wrong number of buffers");
   program->run(slots, stream.stream);
   return nullptr;

@@ -46,7 +46,7 @@ class LoadedProgram:
 
     @property
     def ffi_target(self) -> str:
-        """For one `jax.ffi` call, whose operands are the parameters and whose results are the results and the arena."""
+        """For one `jax.ffi` call, whose operands are the parameters and whose results are the results and any arena."""
         return library.ffi_target(self.platform)
 
     @property

@@ -14,6 +14,11 @@ def in_registers(tile: str, dtype: DType) -> str:
     return _block("/*mov*/ mov.b32 $0, $1;", "=r,r", [tile], f"{tile}.dtype", _WORD_BITS // dtype.bits)
 
 
+def special_unit(instruction: str, x: str) -> str:
+    """One f32 instruction of the special function unit."""
+    return _block(f"{instruction}.f32 $0, $1;", "=f,f", [x], "tl.float32", 1)
+
+
 def nearest_tf32(tile: str) -> str:
     return _block("cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], "tl.float32", 1)
 

@@ -9,8 +9,9 @@ from hlo.backends.triton import assembly, elementwise
 from hlo.backends.triton.elementwise import TYPES, literal
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.dtypes import F32
-from hlo.kernel.graph import Graph, is_narrow
-from hlo.kernel.ir import Argument, Collective, Compute, Dot, Function, Load, Node, Pick, Reduce
+from hlo.kernel.arithmetic import as_function
+from hlo.kernel.graph import is_narrow
+from hlo.kernel.ir import Collective, Compute, Dot, Function, Load, Node, Pick, Reduce
 from hlo.kernel.nest import Loop
 from hlo.kernel.ordered import Scan
 from hlo.kernel.structure import downstream, exponential_of, is_tf32
@@ -92,14 +93,6 @@ def _exact_factors(writer: Writer, node: Reduce) -> Sequence[Node]:
     return term.inputs if are_narrow else ()
 
 
-def combiner_function(combiner: str | Function, node: Node) -> Function:
-    if isinstance(combiner, Function):
-        return combiner
-    graph = Graph()
-    parameters = tuple(graph.make(Argument, node.dtype, number) for number in range(2))
-    return Function(parameters, (graph.compute(combiner, node.dtype, *parameters),))
-
-
 def _across_lanes(writer: Writer, node: Reduce, tiles: Sequence[str], axes: Axes) -> list[Value]:
     kept = tuple(axis for axis in axes if axis != node.axis)
     if kept == axes:
@@ -112,7 +105,7 @@ def _across_lanes(writer: Writer, node: Reduce, tiles: Sequence[str], axes: Axes
         return [Value(writer.assign(f"tl.sum({terms}, {axes.index(node.axis)})"), kept)]
     names = [writer.fresh("v") for _ in tiles]
     operands = f"({', '.join(tiles)})" if len(tiles) > 1 else tiles[0]
-    helper = writer.function(combiner_function(node.combiner, node))
+    helper = writer.function(as_function(node.combiner, node))
     writer.line(f"{', '.join(names)} = tl.reduce({operands}, {axes.index(node.axis)}, {helper})")
     return [Value(name, kept) for name in names]
 
@@ -166,7 +159,7 @@ class Accumulators:
         new = masked_operands(writer, node, axes)
         if totals[0].axes != axes:
             new = [value.text for value in _across_lanes(writer, node, new, axes)]
-        function = combiner_function(node.combiner, node)
+        function = as_function(node.combiner, node)
         operands = [*(value.text for value in old), *new]
         if isinstance(node.combiner, Function):
             results = [writer.fresh("v") for _ in totals]

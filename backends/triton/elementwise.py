@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from hlo import dtypes
+from hlo.backends.triton.assembly import special_unit
 from hlo.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, PRED, S32, U8, U16, U32, DType
 from hlo.errors import UnsupportedError
 from hlo.kernel.ir import Compute, Constant
@@ -273,20 +274,15 @@ def _logistic(op: _Op, x: str) -> str:
     return RULES["divide"](op, f"tl.where({x} < 0.0, {small}, {op.number(1)})", f"({small} + 1.0)")
 
 
-def _special_unit(instruction: str, x: str) -> str:
-    """One instruction of the special function unit. The interpreter's shim knows each by its name."""
-    return f'tl.inline_asm_elementwise("{instruction}.f32 $0, $1;", "=f,f", [{x}], tl.float32, True, 1)'
-
-
 def _approximate_logistic(op: _Op, x: str) -> str:
-    return _special_unit("rcp.approx.ftz", f"{_special_unit('ex2.approx.ftz', f'{x} * {-log2(e)}')} + 1.0")
+    return special_unit("rcp.approx.ftz", f"{special_unit('ex2.approx.ftz', f'{x} * {-log2(e)}')} + 1.0")
 
 
 def _approximate_erf(op: _Op, x: str) -> str:
     """The tanh of an odd polynomial, fitted for an absolute error under 4e-5. Past 4, the result is 1 anyway."""
     square = op.assign(f"tl.minimum({x} * {x}, 16.0)")
     inner = f"tl.fma({square}, {op.number(-0.0017908)}, {op.number(0.1040908)})"
-    return _special_unit("tanh.approx", f"{x} * tl.fma({square}, {inner}, {op.number(1.1281403)})")
+    return special_unit("tanh.approx", f"{x} * tl.fma({square}, {inner}, {op.number(1.1281403)})")
 
 
 _LIBRARY = {
@@ -351,8 +347,8 @@ _ON_PRED: dict[str, _Rule] = {
 
 _APPROXIMATE: dict[str, _Rule] = {
     "erf": _approximate_erf,
-    "exp2": lambda op, x: _special_unit("ex2.approx.ftz", x),
-    "exponential": lambda op, x: _special_unit("ex2.approx.ftz", f"{x} * {log2(e)}"),
+    "exp2": lambda op, x: special_unit("ex2.approx.ftz", x),
+    "exponential": lambda op, x: special_unit("ex2.approx.ftz", f"{x} * {log2(e)}"),
     "logistic": _approximate_logistic,
-    "tanh": lambda op, x: _special_unit("tanh.approx", x),
+    "tanh": lambda op, x: special_unit("tanh.approx", x),
 }

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from hlo.backends.triton.collectives import combiner_function, masked_operands, pack
+from hlo.backends.triton.collectives import masked_operands, pack
 from hlo.backends.triton.elementwise import literal
 from hlo.backends.triton.writer import Axes, Value, Writer
+from hlo.kernel.arithmetic import as_function
 from hlo.kernel.ir import Function
 from hlo.kernel.ordered import Scan, Sort
 from hlo.kernel.reductions import identity_value
@@ -17,7 +18,7 @@ _VECTOR_BITS = 2  # a thread loads four neighbours at once
 
 def scan(writer: Writer, node: Scan) -> Value:
     axes = writer.tile_axes(node.axes)
-    tiles, function = masked_operands(writer, node, axes), combiner_function(node.combiner, node)
+    tiles, function = masked_operands(writer, node, axes), as_function(node.combiner, node)
     if node.reverse:  # Triton then gives the combiner the later element first
         function = Function(function.parameters[len(tiles) :] + function.parameters[: len(tiles)], function.results)
     names = [writer.fresh("v") for _ in tiles]

@@ -99,15 +99,14 @@ def _parts(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _write(data: bytes, path: str | None) -> None:
-    is_stdout = path is None or path == "-"
+    if path is not None and path != "-":
+        write_atomically(path, data)
+        return
     try:
-        if is_stdout:
-            sys.stdout.flush()
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-        else:
-            write_atomically(str(path), data)
+        sys.stdout.flush()
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise ArgumentError(f"cannot write {'standard output' if is_stdout else path}: {error.strerror}") from None
+        raise ArgumentError(f"cannot write standard output: {error.strerror}") from None

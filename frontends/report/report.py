@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from hlo.backends.compile import options_for
 from hlo.backends.executable import Source
-from hlo.errors import ArgumentError
 from hlo.evaluate import Array
 from hlo.files import write_atomically
 from hlo.frontends.report import tables
@@ -59,10 +58,7 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         data = self.to_html().encode(errors="replace")
-        try:
-            write_atomically(path, data)
-        except OSError as error:
-            raise ArgumentError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+        write_atomically(path, data)
 
     def _headline(self) -> str:
         return tables.headline(self, dict.fromkeys(analysis.executable.backend for analysis in self._analyses))

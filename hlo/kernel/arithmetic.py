@@ -72,6 +72,16 @@ def function_of(graph: Graph, computation: Computation) -> Function:
     return Function(parameters, call(graph, computation, parameters))
 
 
+def as_function(combiner: str | Function, like: Node) -> Function:
+    """A collective's combiner, which may be only an op's name, for values of that node's type."""
+    if isinstance(combiner, Function):
+        return combiner
+    graph, dtype = Graph(), like.dtype
+    x, y = (graph.make(Argument, dtype, number) for number in range(2))
+    wide = graph.compute(combiner, graph.widen(x).dtype, graph.widen(x), graph.widen(y))
+    return Function((x, y), (graph.convert(wide, dtype),))
+
+
 def _has_one_user(lowering: Lowering, op: Instruction) -> bool:
     return not lowering.region.strict and not lowering.is_shared(op)
 

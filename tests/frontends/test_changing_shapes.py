@@ -31,7 +31,7 @@ def test_one_warning_when_a_function_keeps_recompiling():
     with pytest.warns(UserWarning, match=rf"compiled {WARN_AT} times.*x changed.*pad_to_buckets") as caught:
         for size in range(WARN_AT + 2):
             fn(np.ones(size))
-    assert len(caught) == 1
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def mean(x, weights, length):

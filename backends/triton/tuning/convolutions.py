@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from hlo.alignment import aligned
 from hlo.attributes import PadDim
 from hlo.backends.launcher import vendor
-from hlo.backends.program import ALIGNMENT, Argument, Call, ConvolutionCode, FusionCode, Ref
+from hlo.backends.program import Argument, Call, ConvolutionCode, FusionCode, Ref
 from hlo.backends.triton.generate import plain_code
 from hlo.builder import Builder
 from hlo.convolutions import RESULT, Layer, Role, as_layer
@@ -25,6 +26,8 @@ _FEWEST_FLOPS = 2**28  # below this, starting the library takes longer than it c
 _WORKSPACE_BYTES = 16 << 20
 _PARTIAL_SUMS = 4  # of the gradient of the filters, for which the workspace has further room
 _CHOICES = {"default": 4, "max-autotune": 12}
+
+_Placed = tuple[Kernel, dict[Ref, Ref]]  # a kernel, and where its arrays are that the fusion does not have
 
 
 def convolution_candidates(fusion: Instruction, options: Options) -> Iterator[FusionCode]:
@@ -61,7 +64,8 @@ class _Steps:
         self._padding, extras = _padding(layer, self._arrays, pads_channels=group_count(self._op) == 1)
         self._shapes = [_stored_shape(*parts) for parts in zip(self._arrays, layer.roles, extras)]
         self._scratch_bytes = 0
-        self._kernels: dict[bool, list[tuple[Kernel, dict[Ref, Ref]]]] = {False: [], True: []}  # by whether it is last
+        self._before: list[_Placed] = []
+        self._after: list[_Placed] = []
         sides = sorted(zip(layer.roles, extras, self._shapes), key=lambda side: side[0].array)
         refs = {side[0]: (self._read if side[0].array == RESULT else self._write)(*side) for side in sides}
         self._refs = [refs[role] for role in layer.roles]
@@ -76,15 +80,15 @@ class _Steps:
         )
         window = layer.strides, layer.dilations, self._padding
         code = ConvolutionCode("cudnn_convolution", arguments, tuple(dims), *window, workspace, choice)
-        before, after = (self._calls(last) for last in (False, True))
+        before, after = self._calls(self._before, "pack"), self._calls(self._after, "epilogue")
         calls = (*before.calls, Call(code, (*self._refs, Ref("scratch", start))), *after.calls)
         return FusionCode(calls, start + max(workspace, before.scratch_bytes, after.scratch_bytes))
 
-    def _calls(self, last: bool) -> FusionCode:
+    def _calls(self, kernels: Sequence[_Placed], suffix: str) -> FusionCode:
         """Their own scratch follows the three arrays, where the library's workspace is at other times."""
         calls, scratch = [], 0
-        for kernel, moved in self._kernels[last]:
-            code = plain_code(kernel, f"{self._name}_{'epilogue' if last else 'pack'}", self._options)
+        for kernel, moved in kernels:
+            code = plain_code(kernel, f"{self._name}_{suffix}", self._options)
             scratch = max(scratch, code.scratch_bytes)
             for call in code.calls:
                 refs = (
@@ -102,7 +106,7 @@ class _Steps:
         kernel = lower(Region(_members([value]), inputs, [value], [shape]))
         if source := _copied(kernel):
             return Ref("operand", source.buffer.number)
-        self._kernels[False].append((kernel, {Ref("result", 0): (place := self._allocate(shape))}))
+        self._before.append((kernel, {Ref("result", 0): (place := self._allocate(shape))}))
         return place
 
     def _read(self, role: Role, extra: Sequence[PadDim], shape: Shape) -> Ref:
@@ -114,7 +118,7 @@ class _Steps:
         own = Ref("operand", len(whole.inputs))
         if (source := _copied(kernel)) and source.buffer.number == own.number:
             return Ref("result", 0)
-        self._kernels[True].append((kernel, {own: (place := self._allocate(shape))}))
+        self._after.append((kernel, {own: (place := self._allocate(shape))}))
         return place
 
     def _adjusted(self, value: Instruction, role: Role, extra: Sequence[PadDim]) -> Instruction:
@@ -127,7 +131,7 @@ class _Steps:
 
     def _allocate(self, shape: Shape) -> Ref:
         place = Ref("scratch", self._scratch_bytes)
-        self._scratch_bytes += shape.nbytes + -shape.nbytes % ALIGNMENT
+        self._scratch_bytes += aligned(shape.nbytes)
         return place
 
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hlo.alignment import aligned
 from hlo.backends.launcher import load, timing
-from hlo.backends.program import ALIGNMENT, Argument, Code, FusionCode, Launch, Place, Program, Ref, TritonCode
+from hlo.backends.program import Argument, Code, FusionCode, Launch, Place, Program, Ref, TritonCode
 from hlo.dtypes import component
 from hlo.ir import Instruction
 from hlo.kernel.sharing import in_place_pairs
@@ -203,5 +204,5 @@ class Trial:
 
     def _allocate(self, size: int) -> Place:
         place = Place("arena", 0, self._arena_bytes)
-        self._arena_bytes += size + -size % ALIGNMENT
+        self._arena_bytes += aligned(size)
         return place
