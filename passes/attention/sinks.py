@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlo.builder import Builder
-from hlo.dtypes import F32
+from hlo.dtypes import F16, F32, PRED
 from hlo.indexing import Expr, Index, Var
 from hlo.ir import Computation, Instruction
 from hlo.kernel.products import SIDES, dot_dims, dot_operand_index
@@ -75,9 +75,9 @@ class Sinks:
         assert side is not None
         build.metadata = dot.metadata
         batch, free, summed = scores.parts(dot, side)
-        operand, other = dot.operands[side], dot.operands[1 - side]
+        operand, given = dot.operands[side], dot.operands[1 - side]
         is_exact = any(precision != "default" for precision in dot.attributes.get("operand_precision", ()))
-        other = other if is_exact else unwidened(other)
+        other = given if is_exact else unwidened(given)
         along_keys = scores.key in scores.depends(summed)
         product = self._factor(operand, scores.index[operand], rows=True) if along_keys else None
         width = [_FEATURE] * len(dot_dims(dot, 1 - side)[1])
@@ -90,8 +90,14 @@ class Sinks:
         )
         if not (is_online and product):
             product = self._factor(operand, scores.index[operand], rows=False)
-        assert product and product.core
-        pair = build.convert(product.core, other.dtype if other.dtype.bits > 8 else operand.dtype), other
+        takes_other_type = operand.dtype.is_float and other.dtype.is_float and other.dtype.bits > 8
+        dtype = other.dtype if takes_other_type else operand.dtype
+        if dtype is F16 and not self._is_at_most_one(product):  # f16 has the range only for what the program puts in it
+            dtype, other = operand.dtype, given
+            if dtype is F16:
+                product, is_online = Product(operand, (operand,)), False
+        assert product.core
+        pair = build.convert(product.core, dtype), other
         scores.index[pair[0]] = scores.index[operand]
         raw, result = self._summed(dot, *(pair[::-1] if side else pair), summed if not along_keys else [])
         is_whole = result is raw
@@ -107,7 +113,7 @@ class Sinks:
             steps += self._in_order_of_values(dot, side, steps[-1])
         (self.online if is_online else self.along_keys if along_keys else self.along_rows).append(Sum(raw, steps[-1]))
         if is_online and len(width) == 1:
-            values = other, dot_operand_index(dot, 1 - side, index, tuple(summed))
+            values = unwidened(other), dot_operand_index(dot, 1 - side, index, tuple(summed))
             self._forward.append(_Forward(product, values, (self._undone(steps), index)))
 
     def _finishing(self, op: Instruction, *, may_scale: bool) -> list[Instruction]:
@@ -116,8 +122,7 @@ class Sinks:
         while len(op.users) == 1 and op is not self.computation.root:
             (user,) = op.users
             scales = may_scale and user.opcode == "multiply" and constant_of(user.operands[1]) is not None
-            rounds = user.opcode == "convert" and user.dtype.is_float and user.dtype.bits == 16
-            if not (user.opcode in MOVES or scales or rounds):
+            if not (user.opcode in MOVES or scales or _rounds_to_16_bits(user)):
                 break
             steps.append(op := user)
         return steps
@@ -170,6 +175,11 @@ class Sinks:
         if self.scores.weight not in product.factors or any(self.follows_peak(op) for op in reads):
             return False
         return all(self._is_inverse_total(op) or not self.follows_peak(op) for op, _ in product.rows)
+
+    def _is_at_most_one(self, product: Product) -> bool:
+        """Whether the core is made of nothing but the weight and masks."""
+        arrays = (factor for factor in product.factors if isinstance(factor, Instruction))
+        return all(op is self.scores.weight or _is_mask(op) for op in arrays)
 
     def _is_inverse_total(self, op: Instruction) -> bool:
         if op.opcode != "divide" or constant_of(op.operands[0]) != 1:
@@ -228,7 +238,7 @@ class Sinks:
             is_row = source.shape.size == scores.row.size and scores.key not in scores.depends(at)
             if rows and is_row and None not in map(digit_stride, at):
                 return Product(None, rows=((source, at),))
-        elif op.opcode in MOVES or (op.opcode == "convert" and op.dtype.bits > 8 and op.operands[0].dtype is F32):
+        elif op.opcode in MOVES or (_rounds_to_16_bits(op) and op.operands[0].dtype is F32):
             inner = self._factor(op.operands[0], scores.index[op.operands[0]], rows=rows)
             assert inner.core
             return inner if op.opcode == "convert" else replace(inner, core=self._like(op, inner.core))
@@ -273,3 +283,13 @@ def _unmoved(op: Instruction) -> Instruction:
     while op.opcode in MOVES:
         op = op.operands[0]
     return op
+
+
+def _rounds_to_16_bits(op: Instruction) -> bool:
+    return op.opcode == "convert" and op.dtype.is_float and op.dtype.bits == 16
+
+
+def _is_mask(op: Instruction) -> bool:
+    while op.dtype is not PRED and (op.opcode in MOVES or op.opcode in ("broadcast", "convert")):
+        op = op.operands[0]
+    return op.dtype is PRED

@@ -1,0 +1,48 @@
+"""Fused attention puts a value in another type only where that type can hold it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlo
+from hlo.frontends.tracing import trace_to_hlo
+from tests.semantics.backends import run
+
+pytestmark = pytest.mark.parametrize("backend", ["cpu", "triton-interpreter"])
+
+Q, K, V, DY = np.random.default_rng(0).normal(size=(4, 64, 16)).astype(np.float32)
+PLANE = np.random.default_rng(1).normal(size=(64, 64)).astype(np.float32)
+
+
+def assert_close(text, backend, *args):
+    module = hlo.parse(text)
+    for got, want in zip(run(module, backend, list(args)), run(module, "oracle", list(args)), strict=True):
+        np.testing.assert_allclose(got, want, atol=0.01 * float(np.abs(want).max()), equal_nan=False)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int32])
+def test_weights_that_become_integers_are_scaled_first(backend, dtype):
+    def fn(q, k, v):
+        return jax.lax.dot((jax.nn.softmax(q @ k.T) * 1000).astype(dtype), v, preferred_element_type=jnp.float32)
+
+    args = Q, K, (V * 10).astype(dtype)
+    assert_close(trace_to_hlo(fn, *args), backend, *args)
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e7])
+def test_an_f32_gradient_of_f16_inputs_keeps_its_range(backend, size):
+    def fn(dy, *qkv):
+        return jax.vjp(lambda q, k, v: jax.nn.softmax(q @ k.T / 4) @ v, *(x.astype(jnp.float32) for x in qkv))[1](dy)
+
+    args = DY * np.float32(size), *(x.astype(np.float16) for x in (Q, K, V))
+    assert_close(trace_to_hlo(fn, *args), backend, *args)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_weights_are_scaled_into_the_range_of_f16_before_they_enter_it(backend, by_row):
+    def fn(q, k, v, large, small):
+        return (large * jax.nn.softmax(q @ k.T) * (small if by_row else 1e-6)).astype(jnp.float16) @ v
+
+    args = Q, K, V.astype(np.float16), PLANE * np.float32(1e6), PLANE[:, :1] * np.float32(1e-6)
+    assert_close(trace_to_hlo(fn, *args), backend, *args)
