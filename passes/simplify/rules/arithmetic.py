@@ -120,8 +120,8 @@ def divide_by_power_of_two(root: Instruction, build: Builder) -> Instruction | N
     value = splat_value(divisor)
     if value is None or not root.dtype.is_float or abs(math.frexp(value)[0]) != 0.5:
         return None
-    smallest = float(ml_dtypes.finfo(root.dtype.numpy).smallest_normal)
-    if not smallest <= abs(value) <= 1 / smallest:
+    limits = ml_dtypes.finfo(root.dtype.numpy)
+    if not all(float(limits.smallest_normal) <= abs(power) <= float(limits.max) for power in (value, 1 / value)):
         return None
     return build.op("multiply", x, build.splat_like(x, 1 / value), shape=root.shape)
 
