@@ -17,6 +17,7 @@ from hlo.passes.expand.bitcast_convert import reinterpret
 from hlo.passes.expand.complex_math import Complex
 from hlo.passes.expand.expression import Expr, make_tuple, stack
 from hlo.passes.options import Options
+from hlo.passes.simplify.dead_code import remove_unused
 from hlo.shape import Shape, array, tuple_of
 
 # A Complex for a complex array, and an Expr for anything else. Inside an HLO tuple, a complex array is a nested pair.
@@ -305,6 +306,5 @@ def _rebound(value: Value, builder: Builder) -> Value:
 
 def _finish(computation: Computation, root: Expr) -> Computation:
     computation.root = root.instruction
-    for instruction in list(computation.instructions):
-        computation.remove_if_dead(instruction)
+    remove_unused(computation)
     return computation

@@ -16,6 +16,7 @@ from hlo.ops import ELEMENTWISE
 from hlo.passes.expand.expression import Expr, counted_loop, inlined, make_tuple, where
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
+from hlo.passes.simplify.dead_code import remove_unused
 from hlo.shape import array
 
 _TAKE_SCALAR_COMPUTATIONS = ("map", "reduce", "reduce-window", "scatter", "sort")
@@ -129,8 +130,7 @@ def _flattened(computation: Computation) -> Computation:
     arguments = [_boxed(Expr(builder, flat.add_parameter(p.shape, p.name))) for p in computation.parameters]
     results = [leaf.item() for leaf in flatten(_unroll(builder, computation, arguments))]
     flat.root = (make_tuple(results) if computation.root.shape.is_tuple else results[0]).instruction
-    for instruction in list(flat.instructions):
-        flat.remove_if_dead(instruction)
+    remove_unused(flat)
     return flat
 
 

@@ -13,6 +13,7 @@ from hlo.passes.expand.rewriting import expand
 from hlo.passes.expand.scatter_sorted import scatter_in_order
 from hlo.passes.expand.sort_keys import Encoding
 from hlo.passes.options import Options
+from hlo.passes.simplify.dead_code import discard
 
 _MOST_TARGET_PER_UPDATE = 64  # past this, converting the target there and back costs more than sorting the updates
 _SMALL_TARGET = 1 << 20  # converting this many elements costs no more than a launch
@@ -61,8 +62,7 @@ def _with_op(op: Instruction, opcode: str, target: Expr, update: Expr, indices: 
 
     if is_direct((plain := scatter(target, update)).instruction, options):
         return plain
-    plain.instruction.set_operands(())  # they are still needed
-    plain.builder.computation.remove_if_dead(plain.instruction)
+    discard(plain.builder.computation, plain.instruction)
     if target.instruction.shape.size <= max(_SMALL_TARGET, _MOST_TARGET_PER_UPDATE * update.instruction.shape.size):
         if dtype.is_float and opcode in ("maximum", "minimum"):
             keys = scatter(_ordered_integers(target, opcode), _ordered_integers(update, opcode))

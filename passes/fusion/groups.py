@@ -15,6 +15,7 @@ from hlo.kernel.views import ONE_TO_ONE, STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.fusion.outline import is_fusible, targets_of
 from hlo.passes.options import Options
+from hlo.passes.simplify.dead_code import discard
 
 MAX_MEMBERS = 1000  # bounds the time that one kernel takes to compile
 _CHEAP_TABLE_OPS = 24  # a mask or table that is computed from iotas in this many ops is never stored
@@ -206,8 +207,7 @@ def _unpack_results(computation: Computation) -> None:
             if computation.root is op:
                 computation.root = whole
             if not whole.users and computation.root is not whole:
-                whole.set_operands(())
-                del computation.instructions[whole]
+                discard(computation, whole)
 
 
 def _pinned_reads(order: Iterable[Instruction]) -> dict[Instruction, Instruction]:

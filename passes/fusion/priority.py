@@ -15,6 +15,7 @@ from hlo.passes.fusion.estimator import Estimator
 from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
 from hlo.passes.fusion.outline import outline, scheduled_computations, targets_of
 from hlo.passes.options import Options
+from hlo.passes.simplify.dead_code import discard, remove_unused
 
 _MAX_ARRAYS = 64  # operands and results of a merged kernel
 _MAX_COPIES = 12  # consumers that one producer is copied into
@@ -203,10 +204,8 @@ def _rewrite(computation: Computation, groups: Groups) -> bool:
     fused = {member for group in fusible for member in group.members if member.opcode != "constant"}
     for op in list(computation.instructions):
         if op in fused:
-            op.set_operands(())
-            del computation.instructions[op]
+            discard(computation, op)
         else:
             op.set_operands(replacements.get(operand, operand) for operand in op.operands)
-    for op in list(computation.instructions):
-        computation.remove_if_dead(op)
+    remove_unused(computation)
     return bool(fusible)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, has_side_effect
-from hlo.shape import Shape, tuple_of
+from hlo.passes.simplify.dead_code import remove_unused
+from hlo.shape import tuple_of
 
 
 @dataclass(eq=False)
@@ -77,7 +78,8 @@ class Loop:
             for reader in slot.readers:
                 reader.attributes["index"] = index
         for computation in (self.body, self.condition):
-            _retype_parameter(computation, shape)
+            computation.parameters[0].shape = shape
+            remove_unused(computation)
         start = self.outside.op("tuple", *(slot.initial for slot in self.slots))
         self._replace_loop(self.outside.op("while", start, shape=shape, **self.instruction.attributes))
 
@@ -93,12 +95,6 @@ class Loop:
         self.parent.replace_uses(self.instruction, whole)
         for unused in (self.instruction, *whole.users, whole, new):
             self.parent.remove_if_dead(unused)
-
-
-def _retype_parameter(computation: Computation, shape: Shape) -> None:
-    computation.parameters[0].shape = shape
-    for unused in [instruction for instruction in computation.instructions if not instruction.users]:
-        computation.remove_if_dead(unused)
 
 
 def instructions_named(module: Module, opcode: str) -> Iterator[tuple[Computation, Instruction]]:

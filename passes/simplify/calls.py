@@ -2,6 +2,7 @@
 
 from hlo.ir import NO_METADATA, Computation, Instruction, Module
 from hlo.passes.options import Options
+from hlo.passes.simplify.dead_code import discard
 from hlo.passes.simplify.rewriter import in_layout_of
 
 _CONTROL_FLOW = ("while", "conditional")
@@ -27,7 +28,7 @@ def _inline_all(module: Module, opcode: str) -> bool:
         computation = pending.pop()
         calls = [instruction for instruction in computation.instructions if instruction.opcode == opcode]
         while calls:
-            calls += (copy for copy in inline_call(computation, calls.pop()) if copy.opcode == opcode)
+            calls += (copy for copy in _inline_call(computation, calls.pop()) if copy.opcode == opcode)
         for instruction in computation.instructions:
             for callee in instruction.callees():
                 if callee not in seen:
@@ -36,7 +37,7 @@ def _inline_all(module: Module, opcode: str) -> bool:
     return True
 
 
-def inline_call(computation: Computation, call: Instruction) -> list[Instruction]:
+def _inline_call(computation: Computation, call: Instruction) -> list[Instruction]:
     """Replace a call or a fusion by a copy of its body, and return the new instructions."""
     (callee,) = call.callees()
     copies = {p: in_layout_of(p, argument, computation) for p, argument in zip(callee.parameters, call.operands)}
@@ -52,12 +53,6 @@ def inline_call(computation: Computation, call: Instruction) -> list[Instruction
     computation.replace_uses(call, in_layout_of(call, copies[callee.root], computation))
     discard(computation, call)
     return added
-
-
-def discard(computation: Computation, instruction: Instruction) -> None:
-    """Drop an unused instruction even if it has side effects, which must now happen elsewhere or never."""
-    instruction.set_operands(())
-    del computation.instructions[instruction]
 
 
 def flatten_call_graph(module: Module, options: Options) -> bool:
