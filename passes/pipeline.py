@@ -7,8 +7,9 @@ from hlo.ir import Module
 from hlo.passes import expand
 from hlo.passes.attention.fuse import fuse_attention
 from hlo.passes.expand.complex_copies import expand_complex_copies
-from hlo.passes.fusion.pack import pack, wrap
+from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
+from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
 from hlo.passes.loops import batching, conditionals, motion, pruning, trip_count
 from hlo.passes.loops.flattening import flatten_loop_state

@@ -1,4 +1,4 @@
-"""Packs small independent kernels into one launch, and wraps the copies that buffer reuse needs."""
+"""Packs small independent kernels into one launch."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from hlo.ir import Computation, Instruction, Module, post_order
 from hlo.kernel.sharing import in_place_pairs
 from hlo.kernel.views import RULES as VIEWS
 from hlo.ops import ELEMENTWISE
-from hlo.passes.fusion.outline import is_fusible, outline, scheduled_computations
+from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.memory.ordering import required_predecessors
 from hlo.passes.options import Options
 from hlo.shape import tuple_of
@@ -21,18 +21,6 @@ _MAX_KINDS = 12  # different kernels in one launch, which compile one after the 
 _MAX_TEMPORARY_BYTES = 16 << 20  # the parts' arrays are all live at once
 _WORTH_DELAYING = 1 << 18  # bytes that may stay live so that a last step can wait for others
 _PLAIN = ELEMENTWISE | set(VIEWS) | {"parameter", "constant", "iota", "tuple", "get-tuple-element", "scatter"}
-
-
-def wrap(module: Module, options: Options) -> bool:
-    """Put each instruction that computes, and is in no fusion, in one of its own."""
-    changed = False
-    for computation in scheduled_computations(module):
-        for op in list(computation.instructions):
-            if is_fusible(op) and op.opcode not in ("constant", "get-tuple-element") and not op.shape.is_tuple:
-                scalars = [o for o in dict.fromkeys(op.operands) if o.opcode == "constant" and o.shape.size == 1]
-                computation.replace(op, outline(computation, [*scalars, op], [op])[0])
-                changed = True
-    return changed
 
 
 def pack(module: Module, options: Options) -> bool:
@@ -139,13 +127,21 @@ def _pack(computation: Computation, fusions: Sequence[Instruction]) -> None:
     packed = outer.op("fusion", *operands, shape=tuple_of(r.shape for r in results), kind="kCustom", calls=body)
     packed.name = "packed_fusion"
     elements = (outer.element(packed, number) for number in range(len(results)))
+    replacements: dict[Instruction, Instruction] = {}
     for fusion in fusions:
-        own = [next(elements) for _ in fusion.shape.elements or [None]]
-        for user in list(fusion.users) if fusion.shape.is_tuple else ():
-            if user.opcode == "get-tuple-element":
-                computation.replace_uses(user, own[user.attributes["index"]])
-                user.set_operands(())
-                del computation.instructions[user]
-        whole = outer.op("tuple", *own) if fusion.shape.is_tuple else own[0]
-        computation.replace(fusion, whole)
-        computation.remove_if_dead(whole)
+        if fusion.shape.is_tuple:
+            own = [next(elements) for _ in fusion.shape.elements]
+            replacements |= {x: own[x.attributes["index"]] for x in fusion.users if x.opcode == "get-tuple-element"}
+            replacements[fusion] = outer.op("tuple", *own)
+        else:
+            replacements[fusion] = next(elements)
+    _replace_all(computation, replacements)
+
+
+def _replace_all(computation: Computation, replacements: Mapping[Instruction, Instruction]) -> None:
+    """Each user changes once. One replacement at a time would be quadratic in the size of a large root tuple."""
+    for user in dict.fromkeys(user for old in replacements for user in old.users if user not in replacements):
+        user.set_operands(replacements.get(operand, operand) for operand in user.operands)
+    computation.root = replacements.get(computation.root, computation.root)
+    for op in (*replacements, *replacements.values()):
+        computation.remove_if_dead(op)
