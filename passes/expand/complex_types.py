@@ -18,6 +18,7 @@ from hlo.passes.expand.complex_math import Complex
 from hlo.passes.expand.expression import Expr, make_tuple, stack
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import remove_unused
+from hlo.passes.simplify.match import combiner_opcode
 from hlo.shape import Shape, array, tuple_of
 
 # A Complex for a complex array, and an Expr for anything else. Inside an HLO tuple, a complex array is a nested pair.
@@ -182,10 +183,6 @@ def _each_part(op: Instruction, operands: Sequence[Value], **attributes: Any) ->
     return Complex(*(x.apply(op.opcode, *others, shape=shape, **op.attributes | attributes) for x, *others in sides))
 
 
-def _is_plain_sum(computation: Computation) -> bool:
-    return computation.root.opcode == "add" and set(computation.root.operands) == set(computation.parameters)
-
-
 class _Expander:
     """Builds a new computation for each one in which complex numbers appear."""
 
@@ -280,7 +277,7 @@ class _Expander:
 
     def _variadic(self, op: Instruction, operands: list[Value]) -> Value:
         callee = op.attributes["to_apply"]
-        if op.opcode != "sort" and _is_plain_sum(callee):
+        if op.opcode != "sort" and combiner_opcode(callee) == "add":
             return _each_part(op, operands, to_apply=combiner("add", dtypes.component(op.dtype)))
         first, *others = _parts(operands)
         to_apply = self._scalar_function(callee, interleaved=op.opcode == "sort")
@@ -292,9 +289,8 @@ class _Expander:
     def _map(self, op: Instruction, operands: list[Value]) -> Value:
         first, *others = _parts(operands)
         callees = (self._scalar_function(op.attributes["to_apply"], part=part) for part in range(2))
-        return _grouped((first.apply("map", *others, **op.attributes | {"to_apply": c}) for c in callees), [op.dtype])[
-            0
-        ]
+        parts = (first.apply("map", *others, **op.attributes | {"to_apply": callee}) for callee in callees)
+        return _grouped(parts, [op.dtype])[0]
 
 
 def _rebound(value: Value, builder: Builder) -> Value:

@@ -5,8 +5,9 @@ import numpy as np
 from hlo.builder import Builder
 from hlo.ir import Instruction, Module, has_side_effect
 from hlo.passes.expand.expression import Expr, concatenate, make_tuple
-from hlo.passes.expand.rewriting import Expansion, expand, replace
+from hlo.passes.expand.rewriting import Expansion, expand
 from hlo.passes.options import Options
+from hlo.passes.simplify.rewriter import substitute
 from hlo.shape import Shape
 
 _STRUCTURAL = frozenset({"parameter", "constant", "tuple", "while", "conditional", "call", "opt-barrier"})
@@ -18,7 +19,8 @@ def eliminate_empty_arrays(module: Module, options: Options) -> bool:
     for computation in module.computations():
         for instruction in computation.post_order():
             if instruction in computation.instructions and _computes_nothing(instruction):
-                replace(computation, instruction, _zeros(Builder(computation, instruction.metadata), instruction.shape))
+                zeros = _zeros(Builder(computation, instruction.metadata), instruction.shape)
+                substitute(computation, instruction, zeros)
                 changed = True
     return expand(module, {opcode: _if_empty(rule) for opcode, rule in _WITH_EMPTY_OPERAND.items()}) or changed
 
@@ -80,7 +82,7 @@ def _scatter(op: Instruction, *operands: Expr) -> Expr:
         indices = _index_new_dimension(op, indices, *names)
         first, *others = (target.repeat(0, 1) for target in targets)
         new = first.apply("scatter", *others, indices, *updates, **op.attributes)
-        results = [(new.element(number) if count > 1 else new).reshape(targets[0].dims) for number in range(count)]
+        results = [x.reshape(targets[0].dims) for x in new.elements()]
     return make_tuple(results) if op.shape.is_tuple else results[0]
 
 

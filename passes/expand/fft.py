@@ -5,7 +5,7 @@ import math
 from hlo import dtypes
 from hlo.ir import Instruction, Module
 from hlo.passes.expand.expression import Expr, concatenate
-from hlo.passes.expand.linear_algebra import matrix_product
+from hlo.passes.expand.linear_algebra import conjugate, matrix_product
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
 
@@ -26,7 +26,7 @@ def _fft(op: Instruction, x: Expr) -> Expr:
         x = _transform(x.swap(dimension, -1), sign).swap(dimension, -1)
     if kind == "IRFFT" and (missing := lengths[-1] - x.dims[-1]):
         mirror = x.slice(-1, 1, missing + 1).apply("reverse", dimensions=(x.rank - 1,))
-        x = concatenate([x, _complex(mirror.apply("real"), -mirror.apply("imag"))], -1)
+        x = concatenate([x, conjugate(mirror)], -1)
     x = _transform(x, sign).slice(-1, 0, op.dims[-1])
     return (_scale(x, math.prod(lengths)) if sign > 0 else x).convert(op.dtype)
 

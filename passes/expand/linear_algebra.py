@@ -32,7 +32,7 @@ def _at_least_f32(x: Expr) -> Expr:
     return x.convert(dtypes.F32) if x.dtype.bits < 32 else x
 
 
-def _conjugate(x: Expr) -> Expr:
+def conjugate(x: Expr) -> Expr:
     return x.apply("real").apply("complex", -x.apply("imag")) if x.dtype.is_complex else x
 
 
@@ -52,7 +52,7 @@ def _cholesky(op: Instruction, x: Expr) -> Expr:
 
     def step(j: Expr, matrix: Expr, factor: Expr) -> Sequence[Expr]:
         """Makes row j of the upper factor. Its later rows are still zero, so they add nothing to the sum."""
-        done = (factor * _conjugate(factor.at(-1, j)).repeat(-1, size)).reduce("add", 0, [-2])
+        done = (factor * conjugate(factor.at(-1, j)).repeat(-1, size)).reduce("add", 0, [-2])
         row = matrix.at(-2, j) - done
         pivot = _real(row.at(-1, j)).apply("sqrt").convert(row.dtype).repeat(-1, size)
         columns = row.positions(-1)
@@ -70,7 +70,7 @@ def _cholesky(op: Instruction, x: Expr) -> Expr:
 def _triangular_solve(options: Options, op: Instruction, a: Expr, b: Expr) -> Expr:
     get = op.attributes.get
     mode, left = get("transpose_a", "NO_TRANSPOSE"), get("left_side", False)
-    a, b = _at_least_f32(_conjugate(a) if mode == "ADJOINT" else a), _at_least_f32(b)
+    a, b = _at_least_f32(conjugate(a) if mode == "ADJOINT" else a), _at_least_f32(b)
     # A system on the right is the transpose of one on the left, and an upper one is a lower one read backwards.
     transposed = (mode != "NO_TRANSPOSE") == left
     a, b = a.swap(-1, -2) if transposed else a, b if left else b.swap(-1, -2)

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from hlo.builder import Builder
-from hlo.ir import Computation, Instruction, Module
+from hlo.ir import Module
 from hlo.passes.expand.expression import Expr
+from hlo.passes.simplify.rewriter import substitute
 
 # Takes an instruction and its operands, and gives its replacement, or None to leave it alone.
 Expansion = Callable[..., Expr | None]
@@ -21,13 +22,6 @@ def expand(module: Module, expansions: Mapping[str, Expansion]) -> bool:
                 builder = Builder(computation, instruction.metadata)
                 operands = (Expr(builder, operand) for operand in instruction.operands)
                 if (new := expansions[instruction.opcode](instruction, *operands)) is not None:
-                    replace(computation, instruction, new.instruction)
+                    substitute(computation, instruction, new.instruction)
                     changed = True
     return changed
-
-
-def replace(computation: Computation, old: Instruction, new: Instruction) -> None:
-    """A bitcast reads its operand's layout, so the replacement keeps it."""
-    if new.shape != old.shape and any(user.opcode == "bitcast" for user in old.users):
-        new = Builder(computation, old.metadata).op("copy", new, shape=old.shape)
-    computation.replace(old, new)

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import ml_dtypes
-import numpy as np
-
-from hlo.attributes import WindowDim
 from hlo.builder import combiner
 from hlo.dtypes import DType
 from hlo.ir import Instruction, Module
+from hlo.kernel.ordered import Cumulative
+from hlo.kernel.reductions import identity_value
 from hlo.passes.expand.expression import Expr, counted_loop, inlined, make_tuple
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
@@ -20,17 +18,12 @@ def expand_scan_op(module: Module, options: Options) -> bool:
 
 
 def _identity(opcode: str, dtype: DType) -> float | None:
-    if opcode in ("add", "multiply"):
-        return -0.0 if opcode == "add" else 1
-    if (
-        opcode not in ("maximum", "minimum")
-        or dtype.kind in ("pred", "complex")
-        or (dtype.is_float and dtype.bits < 16)
-    ):
-        return None
-    limits = ml_dtypes.iinfo(dtype.numpy) if dtype.is_integer else None
-    low, high = (limits.min, limits.max) if limits else (-np.inf, np.inf)
-    return low if opcode == "maximum" else high
+    if opcode == "add":
+        return -0.0
+    has_extremes = dtype.is_integer or (dtype.is_float and dtype.bits >= 16)  # some f8 types lack an infinity
+    if opcode == "multiply" or (opcode in ("maximum", "minimum") and has_extremes):
+        return identity_value(opcode, dtype)
+    return None
 
 
 def _cumulative(op: Instruction, x: Expr, *carries: Expr) -> Expr | None:
@@ -44,11 +37,8 @@ def _cumulative(op: Instruction, x: Expr, *carries: Expr) -> Expr | None:
     if output is not carry or set(output.operands) != set(body.parameters) or identity is None:
         return None
     length, backwards = x.dims[dimension], op.attributes.get("is_reverse", False)
-    window = [WindowDim(1)] * x.rank
-    window[dimension] = WindowDim(length, pad_high=length - 1) if backwards else WindowDim(length, pad_low=length - 1)
-    totals = x.apply(
-        "reduce-window", x.scalar(identity), window=tuple(window), to_apply=combiner(output.opcode, x.dtype)
-    )
+    window = Cumulative(dimension, backwards).window(x.dims)
+    totals = x.apply("reduce-window", x.scalar(identity), window=window, to_apply=combiner(output.opcode, x.dtype))
     totals = totals.apply(output.opcode, carries[0].repeat(dimension, length))
     return make_tuple([totals, totals.at(dimension, 0 if backwards else length - 1)])
 

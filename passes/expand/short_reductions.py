@@ -13,7 +13,7 @@ _FEWEST_RESULTS = 1 << 12  # a smaller reduction costs nothing in either form
 
 
 def expand_short_reductions(module: Module, options: Options) -> bool:
-    """Writes out such a reduction of 32 bits or more. Each result is then one thread's work, with no exchange."""
+    """Writes out a reduction of 32 bits or more over at most four terms, so that no threads exchange values."""
 
     def expansion(op: Instruction, x: Expr, start: Expr, *_: Expr) -> Expr | None:
         combiner, last = simple_combiner(op.attributes["to_apply"]), x.rank - 1

@@ -23,7 +23,7 @@ _PROBE_BITS = 5
 _PROBES = 1 << _PROBE_BITS  # in each round of a search: a warp's worth
 
 
-def ascending(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
+def _ascending(left: Sequence[Expr], right: Sequence[Expr]) -> Expr:
     return left[0] < right[0]
 
 
@@ -46,7 +46,7 @@ def take(x: Expr, positions: Expr) -> Expr:
 def sort_words(words: Expr, options: Options) -> Expr:
     """Signed integers in ascending order."""
     length, block = words.dims[-1], _block(words.dims[-1], _WORDS_BLOCK, options)
-    (words,) = _sort([pad_rows(words, dtype_range(words.dtype)[1], block)], ascending, block)
+    (words,) = _sort([pad_rows(words, dtype_range(words.dtype)[1], block)], _ascending, block)
     return words.slice(-1, 0, length)
 
 
@@ -62,7 +62,7 @@ def sort_keys(keys: Expr, options: Options, positions: Expr | None = None, limit
         positions = keys.positions(-1, index_type(limit))
     shift = (limit - 1).bit_length()
     if keys.dtype.bits + shift > 64:
-        return sort_stably([keys], ascending, options, positions, limit)
+        return sort_stably([keys], _ascending, options, positions, limit)
     word = word_type(keys.dtype.bits + shift)
     shift = word.bits - keys.dtype.bits  # a whole register for each half, where there are two
     words = sort_words((keys.convert(word) << shift) | positions.convert(word), options)

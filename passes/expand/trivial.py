@@ -3,7 +3,7 @@
 from hlo import dtypes
 from hlo.custom_calls import IDENTITY_TARGETS
 from hlo.ir import Instruction, Module
-from hlo.passes.expand.expression import Expr, make_tuple
+from hlo.passes.expand.expression import Expr, one_or_tuple
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
 
@@ -23,9 +23,8 @@ def remove_annotations(module: Module, options: Options) -> bool:
 def _identity_call(op: Instruction, *operands: Expr) -> Expr | None:
     if op.attributes["custom_call_target"] not in IDENTITY_TARGETS or not operands:
         return None
-    value = operands[0] if len(operands) == 1 else make_tuple(operands)
     op.attributes.pop("custom_call_has_side_effect", None)  # it only kept XLA from dropping the annotation
-    return value
+    return one_or_tuple(operands)
 
 
 def _dimension_size(op: Instruction, x: Expr) -> Expr | None:

@@ -13,7 +13,7 @@ from hlo.passes.fusion import cost
 from hlo.passes.fusion.groups import Group
 from hlo.passes.fusion.outline import targets_of
 from hlo.passes.options import Options
-from hlo.passes.simplify.structure import Representatives, attributes_key
+from hlo.passes.simplify.structure import Representatives, kernel_key
 
 _STEPS_PER_MEMBER = 12  # lowering takes more where stencils are stacked
 
@@ -54,8 +54,7 @@ class Estimator:
         key: list[Hashable] = []
         for member in group.members:
             if member not in self._kind_of:
-                shapes = tuple(op.shape for op in (member, *member.operands))
-                kind = member.opcode, shapes, attributes_key(member, self._representatives)
+                kind = kernel_key(member, self._representatives)
                 self._kind_of[member] = self._kinds.setdefault(kind, len(self._kinds))
             key += [numbers.setdefault(operand, len(numbers)) for operand in member.operands]
             key.append(-1 - self._kind_of[member])

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 
 from hlo.ir import Computation, Instruction, Module
+from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.layout.classes import Classes, KernelUse, LayoutClass, View
 from hlo.passes.layout.views import Layout, operand_layout, result_layout, significant
 from hlo.passes.layout.walks import Walk, is_misaligned, walk_of
@@ -58,7 +59,7 @@ def assign_layouts(module: Module, options: Options) -> bool:
 
 
 def _snapshot(module: Module) -> dict[Instruction, Shape]:
-    return {i: i.shape for computation in _unfused_computations(module) for i in computation.instructions}
+    return {i: i.shape for computation in scheduled_computations(module) for i in computation.instructions}
 
 
 def _isolate_stated_layouts(module: Module) -> None:
@@ -78,7 +79,7 @@ def _isolate_stated_layouts(module: Module) -> None:
 
     for parameter in module.entry.parameters:
         isolate_result(module.entry, parameter)
-    for computation in _unfused_computations(module):
+    for computation in scheduled_computations(module):
         for bitcast in [instruction for instruction in computation.instructions if instruction.opcode == "bitcast"]:
             bitcast.set_operands([isolate(computation, bitcast.operands[0], bitcast.operands[0].shape)])
             isolate_result(computation, bitcast)
@@ -89,10 +90,9 @@ def _isolate_stated_layouts(module: Module) -> None:
 
 def _copy_weights(module: Module, options: Options) -> Iterator[tuple[Instruction, Shape]]:
     """Give loops their own copies of the weights that they read better in another layout, and state that layout."""
-    for computation in _unfused_computations(module) if options.target.platform == "gpu" else ():
-        for loop in [
-            op for op in computation.instructions if op.opcode == "while" and op.operands[0].opcode == "tuple"
-        ]:
+    for computation in scheduled_computations(module) if options.target.platform == "gpu" else ():
+        loops = [op for op in computation.instructions if op.opcode == "while" and op.operands[0].opcode == "tuple"]
+        for loop in loops:
             layouts = {slot: layout for slot, layout in turned_weights(loop) if options.allows("turn_weights", loop)}
             (old,) = loop.operands
             loop.set_operands([with_copies(computation, old, [(slot,) for slot in layouts])])
@@ -100,13 +100,6 @@ def _copy_weights(module: Module, options: Options) -> Iterator[tuple[Instructio
             for slot, layout in layouts.items():
                 copy = loop.operands[0].operands[slot]
                 yield copy, copy.shape.with_layout(layout)
-
-
-def _unfused_computations(module: Module) -> list[Computation]:
-    found = [module.entry]
-    for computation in found:
-        found += [c for i in computation.instructions if i.opcode in ("while", "conditional") for c in i.callees()]
-    return found
 
 
 def _spread(decided: list[LayoutClass]) -> list[LayoutClass]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hlo.ir import Instruction
+from hlo.shape import row_major
 
 Layout = tuple[int, ...]  # from minor to major
 
@@ -62,8 +63,8 @@ def _reshaped(old: Sequence[int], new: Sequence[int], layout: Layout) -> Layout 
         result += new_runs[number]
         position += len(old_runs[number])
     if result == sorted(result, reverse=True):
-        return tuple(reversed(range(len(new))))
-    return (*result, *(dim for dim in reversed(range(len(new))) if new[dim] == 1))
+        return row_major(len(new))
+    return (*result, *(dim for dim in row_major(len(new)) if new[dim] == 1))
 
 
 def _runs(dims: Sequence[int], other: Sequence[int]) -> list[Layout]:
@@ -73,7 +74,7 @@ def _runs(dims: Sequence[int], other: Sequence[int]) -> list[Layout]:
         size *= length
         boundaries.add(size)
     runs, run, size = [], [], 1
-    for dim in significant(tuple(reversed(range(len(dims)))), dims):
+    for dim in significant(row_major(len(dims)), dims):
         run.append(dim)
         size *= dims[dim]
         if size in boundaries:

@@ -32,7 +32,7 @@ def induction_variable(loop: Instruction) -> Induction | None:
 
 def _count(loop: Instruction, counter: Instruction, direction: str, bound: Instruction) -> Induction | None:
     body: Computation = loop.attributes["body"]
-    slot = _slot(counter)
+    slot = slot_read_by(counter)
     if slot is None or loop.operands[0].opcode != "tuple" or body.root.opcode != "tuple":
         return None
     start, limit = splat_value(loop.operands[0].operands[slot]), _constant(loop, bound)
@@ -46,15 +46,16 @@ def _count(loop: Instruction, counter: Instruction, direction: str, bound: Instr
     return Induction(slot, int(start), step, trips)
 
 
-def _slot(x: Instruction) -> int | None:
+def slot_read_by(x: Instruction) -> int | None:
+    """The element of the state that an instruction of a body or a condition is, if it is one."""
     is_state = x.opcode == "get-tuple-element" and x.operands[0].opcode == "parameter"
     return x.attributes["index"] if is_state else None
 
 
 def _constant(loop: Instruction, x: Instruction) -> int | None:
     """The value of a constant in the loop, or of one that the state hands round unchanged."""
-    slot = _slot(x)
-    if slot is not None and _slot(loop.attributes["body"].root.operands[slot]) == slot:
+    slot = slot_read_by(x)
+    if slot is not None and slot_read_by(loop.attributes["body"].root.operands[slot]) == slot:
         x = loop.operands[0].operands[slot]
     value = splat_value(x)
     return None if value is None else int(value)
@@ -64,9 +65,9 @@ def _step(loop: Instruction, update: Instruction, slot: int) -> int | None:
     if update.opcode not in ("add", "subtract"):
         return None
     left, right = update.operands
-    if update.opcode == "add" and _slot(right) == slot:
+    if update.opcode == "add" and slot_read_by(right) == slot:
         left, right = right, left
-    step = _constant(loop, right) if _slot(left) == slot else None
+    step = _constant(loop, right) if slot_read_by(left) == slot else None
     return step if step is None or update.opcode == "add" else -step
 
 

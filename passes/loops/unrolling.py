@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module
-from hlo.passes.loops.trip_count import set_trip_count, trip_count
+from hlo.passes.loops.trip_count import set_trip_count, slot_read_by, trip_count
 from hlo.passes.memory.aliasing import Flow, analyze
 from hlo.passes.memory.copy_insertion import copies_results
 from hlo.passes.options import Options
@@ -60,7 +60,7 @@ def _repeat(computation: Computation, body: Computation, state: Instruction, tim
     counts = {
         slot: _count(build, values[slot], step, times)
         for slot, following in enumerate(body.root.operands)
-        if (step := _step(body, following, slot)) is not None
+        if (step := _step(following, slot)) is not None
     }
     for trip in range(times):
         copies = {body.parameters[0]: build.op("tuple", *values)}
@@ -76,15 +76,12 @@ def _repeat(computation: Computation, body: Computation, state: Instruction, tim
     return result
 
 
-def _step(body: Computation, following: Instruction, slot: int) -> int | None:
+def _step(following: Instruction, slot: int) -> int | None:
     """The constant that a kernel of its own adds to an integer of the state."""
     if following.opcode != "fusion" or following.dims or not following.dtype.is_integer or len(following.operands) != 1:
         return None
     (old,), added = following.operands, following.attributes["calls"].root
-    is_own = (
-        old.opcode == "get-tuple-element" and old.operands[0] is body.parameters[0] and old.attributes["index"] == slot
-    )
-    if not is_own or added.opcode != "add" or added.operands[0].opcode != "parameter":
+    if slot_read_by(old) != slot or added.opcode != "add" or added.operands[0].opcode != "parameter":
         return None
     step = splat_value(added.operands[1])
     return None if step is None else int(step)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from hlo.ir import Computation, Instruction, Module, branches
-from hlo.passes.memory.sharing import in_place_pairs, may_share
+from hlo.passes.memory.sharing import FORWARDING, in_place_pairs, may_share
 from hlo.shape import Shape, ShapeIndex
 
 
@@ -132,7 +132,7 @@ def _analyze(computation: Computation) -> Flow:
             values[instruction] = elements[instruction.attributes["index"]]
         elif opcode == "tuple":
             values[instruction] = tuple([values[operand] for operand in operands])
-        elif opcode in ("bitcast", "opt-barrier"):
+        elif opcode in FORWARDING:
             values[instruction] = values[operands[0]]
         else:
             _define(flow, instruction)

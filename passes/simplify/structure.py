@@ -28,10 +28,10 @@ def attributes_key(instruction: Instruction, callee_key: Callable[[Computation],
     return frozenset(items)
 
 
-def kernel_key(instruction: Instruction) -> Hashable:
+def kernel_key(instruction: Instruction, callee_key: Callable[[Computation], Hashable] = computation_key) -> Hashable:
     """Equal for instructions that do the same to operands of the same shapes and layouts."""
     shapes = tuple(x.shape for x in (instruction, *instruction.operands))
-    return instruction.opcode, shapes, attributes_key(instruction, computation_key)
+    return instruction.opcode, shapes, attributes_key(instruction, callee_key)
 
 
 class Representatives:
