@@ -22,7 +22,7 @@ from hlo.passes.memory.scheduling import schedule
 from hlo.passes.options import Options
 from hlo.passes.simplify import algebraic, calls, dead_code, layouts
 
-# Each stage maps XLA's name for a pass to the pass, in the order in which they run.
+# Each stage maps the name of a pass, which is XLA's where it has one, to the pass, in the order in which they run.
 NORMALIZE: dict[str, Pass] = {
     "bitcast-decomposer": layouts.decompose_bitcasts,
     "defuser": calls.defuse,

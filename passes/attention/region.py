@@ -6,6 +6,7 @@ Each has an index in two variables, `ROW` and `KEY`, so the order and grouping o
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from hlo.dtypes import F64
@@ -34,9 +35,6 @@ class Scores:
     key: Var
     index: dict[Instruction, Index] = field(default_factory=dict)  # the dots that make scores, and all that follows
 
-    def depends(self, exprs: Index | list[Expr]) -> set[Var]:
-        return {variable for expr in exprs for variable in expr.variables}
-
     def sinks(self) -> list[Instruction]:
         """The row reductions of the scores, and their products with arrays that are not scores."""
         users = dict.fromkeys(user for op in self.index for user in op.users if user not in self.index)
@@ -46,7 +44,7 @@ class Scores:
         if op.opcode != "reduce" or op.shape.is_tuple or not simple_combiner(op.attributes["to_apply"]):
             return False
         kept = self.kept(op)
-        return op.operands[0] in self.index and op.shape.size == self.row.size and self.key not in self.depends(kept)
+        return op.operands[0] in self.index and op.shape.size == self.row.size and self.key not in variables_of(kept)
 
     def kept(self, reduce: Instruction) -> Index:
         index = self.index.get(reduce.operands[0], ())
@@ -58,13 +56,17 @@ class Scores:
         if op.opcode != "dot" or len(sides) != 1 or not op.dtype.is_float or op.dtype is F64:
             return None
         batch, free, summed = self.parts(op, sides[0])
-        along_keys = self.depends(summed) == {self.key} and self.key not in self.depends(batch + free)
-        along_rows = self.depends(summed) == {self.row} and self.depends(free) >= {self.key}
+        along_keys = variables_of(summed) == {self.key} and self.key not in variables_of(batch + free)
+        along_rows = variables_of(summed) == {self.row} and variables_of(free) >= {self.key}
         return sides[0] if along_keys or along_rows else None
 
     def parts(self, dot: Instruction, side: int) -> list[list[Expr]]:
         """The batch, free and contracting parts of the index of a dot's operand."""
         return [[self.index[dot.operands[side]][dim] for dim in dims] for dims in dot_dims(dot, side)]
+
+
+def variables_of(exprs: Iterable[Expr]) -> set[Var]:
+    return {variable for expr in exprs for variable in expr.variables}
 
 
 def weight_of(peak: Instruction) -> Instruction | None:
@@ -87,8 +89,7 @@ def find(peak: Instruction, weight: Instruction) -> Scores | None:
     logits = peak.operands[0]
     keys = logits.shape.size // peak.shape.size
     scores = Scores(peak, weight, Var("row", 0, peak.shape.size - 1), Var("key", 0, keys - 1))
-    dots = _score_dots(logits)
-    if not dots or keys == 1:
+    if not _paths_from_dots(logits) or keys == 1:
         return None
     rows, columns = delinearize(scores.row.expr, peak.dims), delinearize(scores.key.expr, reduced_dims(peak))
     _spread(scores, logits, reduced_operand_index(peak, rows, columns))
@@ -110,6 +111,16 @@ def find(peak: Instruction, weight: Instruction) -> Scores | None:
     return scores
 
 
+def constant_of(op: Instruction) -> float | None:
+    value = splat_value(op)
+    return None if value is None or not op.dtype.is_float else float(value)
+
+
+def is_moderate(factor: float) -> bool:
+    """Whether a constant factor is far enough from the ends of f32 to be moved or merged with another."""
+    return 1e-30 < abs(factor) < 1e30
+
+
 def is_sum(reduce: Instruction) -> bool:
     return simple_combiner(reduce.attributes["to_apply"]) == "add" and splat_value(reduce.operands[1]) == 0
 
@@ -125,7 +136,7 @@ def _same_size_operands(op: Instruction) -> list[Instruction]:
     return [o for o in op.operands if o.shape.size == op.shape.size] if op.opcode in _SAME_SIZE else []
 
 
-def _score_dots(op: Instruction) -> set[Instruction]:
+def _paths_from_dots(op: Instruction) -> set[Instruction]:
     """The instructions on a path of elementwise ops and moves from a dot to `op`."""
     found: set[Instruction] = set()
     for node in post_order([op], _same_size_operands):
@@ -148,7 +159,7 @@ def _spread(scores: Scores, logits: Instruction, start: Index) -> None:
             raise Refusal(f"more than {_MAX_INSTRUCTIONS} instructions are as large as its scores")
         for operand in _same_size_operands(op):
             if operand not in from_dots:
-                from_dots |= {operand: False} | dict.fromkeys(_score_dots(operand), True)
+                from_dots |= {operand: False} | dict.fromkeys(_paths_from_dots(operand), True)
             if from_dots[operand] and not _reads(operand, scores):
                 pending.append((operand, views.operand_index(op, index) if op.opcode in MOVES else index))
         for user in op.users:

@@ -10,8 +10,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from hlo.ir import Computation, Instruction
-from hlo.passes.attention.region import MOVES, Scores, is_sum, source_of
-from hlo.passes.attention.widen import constant_of
+from hlo.passes.attention.region import MOVES, Scores, constant_of, is_sum, source_of
 
 
 class _Monomial(NamedTuple):

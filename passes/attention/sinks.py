@@ -17,8 +17,17 @@ from hlo.dtypes import F16, F32, PRED
 from hlo.indexing import Expr, Index, Var
 from hlo.ir import Computation, Instruction
 from hlo.kernel.products import SIDES, dot_dims, dot_operand_index
-from hlo.passes.attention.region import MOVES, Scores, digit_stride, is_sum, source_of
-from hlo.passes.attention.widen import constant_of, unwidened
+from hlo.passes.attention.region import (
+    MOVES,
+    Scores,
+    constant_of,
+    digit_stride,
+    is_moderate,
+    is_sum,
+    source_of,
+    variables_of,
+)
+from hlo.passes.attention.widen import unwidened
 from hlo.shape import array
 
 _FEATURE = Var("feature", 0, 1 << 30).expr
@@ -50,6 +59,8 @@ class _Forward:
 
 
 class Sinks:
+    """`rewrite` sorts the sums of the scores by the kind of kernel that each will be."""
+
     def __init__(self, computation: Computation, scores: Scores, follows_peak: Callable[[Instruction], bool]) -> None:
         self.computation, self.scores, self.follows_peak = computation, scores, follows_peak
         self.build = Builder(computation)
@@ -78,7 +89,7 @@ class Sinks:
         operand, given = dot.operands[side], dot.operands[1 - side]
         is_exact = any(precision != "default" for precision in dot.attributes.get("operand_precision", ()))
         other = given if is_exact else unwidened(given)
-        along_keys = scores.key in scores.depends(summed)
+        along_keys = scores.key in variables_of(summed)
         product = self._factor(operand, scores.index[operand], rows=True) if along_keys else None
         width = [_FEATURE] * len(dot_dims(dot, 1 - side)[1])
         index = (*batch, *(width + free if side else free + width))
@@ -213,7 +224,7 @@ class Sinks:
             if (
                 dy.shape.size != y.shape.size
                 or None in map(digit_stride, (*rows, *kept))
-                or scores.key in scores.depends(rows)
+                or scores.key in variables_of(rows)
             ):
                 continue
             terms = build.op(
@@ -232,10 +243,10 @@ class Sinks:
         """`op` with its constant factors, and perhaps those that depend only on the row, taken out."""
         scores = self.scores
         if op not in scores.index:
-            if (value := constant_of(op)) is not None and 1e-30 < abs(value) < 1e30:
+            if (value := constant_of(op)) is not None and is_moderate(value):
                 return Product(None, scale=value)
             source, at = source_of(scores, op, index)
-            is_row = source.shape.size == scores.row.size and scores.key not in scores.depends(at)
+            is_row = source.shape.size == scores.row.size and scores.key not in variables_of(at)
             if rows and is_row and None not in map(digit_stride, at):
                 return Product(None, rows=((source, at),))
         elif op.opcode in MOVES or (_rounds_to_16_bits(op) and op.operands[0].dtype is F32):

@@ -14,8 +14,7 @@ from hlo.kernel.arithmetic import LN2
 from hlo.kernel.graph import is_narrow
 from hlo.kernel.reductions import simple_combiner
 from hlo.kernel.region import APPROXIMATE
-from hlo.passes.attention.region import MOVES, Scores
-from hlo.passes.simplify.match import splat_value
+from hlo.passes.attention.region import MOVES, Scores, constant_of, is_moderate
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -24,11 +23,6 @@ def unwidened(op: Instruction) -> Instruction:
     """The 16-bit array that `op` is an exact f32 copy of, or `op`."""
     is_copy = op.opcode == "convert" and op.dtype is F32 and op.operands[0].dtype.bits == 16
     return op.operands[0] if is_copy and op.operands[0].dtype.is_float else op
-
-
-def constant_of(op: Instruction) -> float | None:
-    value = splat_value(op)
-    return None if value is None or not op.dtype.is_float else float(value)
 
 
 def widen(computation: Computation, scores: Scores) -> tuple[Instruction, Instruction]:
@@ -74,10 +68,8 @@ class _Widener:
         for op, wide in replacements.items():
             build.metadata = op.metadata
             self.computation.replace_uses(op, build.convert(wide, op.dtype))
-        for op in [
-            *islice(reversed(self.computation.instructions), len(self.computation.instructions) - count),
-            *replacements,
-        ]:
+        added = islice(reversed(self.computation.instructions), len(self.computation.instructions) - count)
+        for op in [*added, *replacements]:
             self.computation.remove_if_dead(op)
         return peak, weight
 
@@ -130,7 +122,7 @@ class _Widener:
             return build.convert(build.op(op.opcode, narrow, shape=op.shape), shape.dtype)
         if op.opcode in ("multiply", "divide") and op.dtype.is_float:
             factor = constant_of(op.operands[1])
-            if factor is not None and 1e-30 < abs(factor) < 1e30:
+            if factor is not None and is_moderate(factor):
                 return self._times(operands[0], factor if op.opcode == "multiply" else 1 / factor)
             if op.opcode == "divide" and op not in self.before and op.operands[1].opcode == "broadcast":
                 return build.op("multiply", operands[0], self._reciprocal(op.operands[1]))
@@ -154,11 +146,7 @@ class _Widener:
     def _scaled(self, op: Instruction, factor: float, *, selects: bool = True) -> Instruction | None:
         """`op * factor` for nothing, where the factor can join another constant."""
         build = self.build
-        if (
-            op.opcode == "multiply"
-            and (own := constant_of(op.operands[1])) is not None
-            and 1e-30 < abs(own * factor) < 1e30
-        ):
+        if op.opcode == "multiply" and (own := constant_of(op.operands[1])) is not None and is_moderate(own * factor):
             return build.op("multiply", op.operands[0], build.splat_like(op, own * factor))
         if op.opcode in MOVES and (inner := self._scaled(op.operands[0], factor, selects=selects)):
             return self._moved(op, inner)

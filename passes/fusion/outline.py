@@ -14,7 +14,8 @@ from hlo.ops import ELEMENTWISE, OPS
 from hlo.shape import tuple_of
 
 _CONTROL_FLOW = ("while", "conditional", "call")
-_HEAVY = ("convolution", "dot", "sort", "scatter", "reduce", "reduce-window", "dynamic-update-slice", "gather")
+_COMBINING = ("convolution", "dot", "sort", "scatter", "reduce", "reduce-window")
+_HEROES = (*_COMBINING, "dynamic-update-slice", "gather")  # the first that a fusion has gives it its name
 
 
 def scheduled_computations(module: Module) -> list[Computation]:
@@ -75,7 +76,7 @@ def outline(
     body.root = results[0] if len(roots) == 1 else Builder(body).op("tuple", *results)
     builder = Builder(computation, hero.metadata)
     shape = roots[0].shape if len(roots) == 1 else tuple_of(root.shape for root in roots)
-    kind = "kLoop" if hero.opcode not in _HEAVY[:6] else "kInput"
+    kind = "kInput" if hero.opcode in _COMBINING else "kLoop"
     fusion = builder.op("fusion", *operands, shape=shape, kind=kind, calls=body)
     fusion.name = f"{hero.opcode.replace('-', '_')}_fusion"
     return fusion, [fusion] if len(roots) == 1 else [builder.element(fusion, n) for n in range(len(roots))]
@@ -88,7 +89,7 @@ def _rounding_can_differ(op: Instruction) -> bool:
 
 def _hero(members: Collection[Instruction], roots: Sequence[Instruction]) -> Instruction:
     """The instruction that the fusion is named after."""
-    for opcode in _HEAVY:
+    for opcode in _HEROES:
         if found := next((member for member in members if member.opcode == opcode), None):
             return found
     return max([roots[0], *members], key=lambda op: OPS[op.opcode].flops)

@@ -27,12 +27,12 @@ _SMALL_PRODUCT = 1 << 12  # elements; products of operands this small may share 
 
 def fuse(module: Module, options: Options) -> bool:
     """Needs core HLO. Afterwards every instruction that computes is inside a fusion."""
-    model, changed = Estimator(options), False
+    estimator, changed = Estimator(options), False
     for computation in scheduled_computations(module):
         groups = Groups(computation, options)
         # A producer that has become a second result of some kernel can no longer be recomputed where it is needed,
         # so the merges that leave nothing in memory go first.
-        queue = _Queue(groups, model)
+        queue = _Queue(groups, estimator)
         queue.drain(pairs=False)
         queue.drain(pairs=True)
         changed |= _rewrite(computation, groups)
@@ -51,11 +51,11 @@ class _Queue:
     Moves enter with an optimistic gain, and get their true one only when they reach the front.
     """
 
-    def __init__(self, groups: Groups, model: Estimator) -> None:
-        self.groups, self.model, self.pairs = groups, model, False
+    def __init__(self, groups: Groups, estimator: Estimator) -> None:
+        self.groups, self.estimator, self.pairs = groups, estimator, False
         self.absorbed: dict[tuple[Group, Group], Group] = {}  # a consumer, with a copy of its producer in it
         self.refused: set[tuple[Group, ...]] = set()
-        self.target = model.options.target
+        self.target = estimator.options.target
         self.heap: list[tuple[float, int, tuple[Group, ...]]] = []
         self.counter = itertools.count()
         self.queued: set[tuple[Group, ...]] = set()
@@ -74,7 +74,7 @@ class _Queue:
                 continue
             try:
                 plan = self._copy_into_consumers(*move) if len(move) == 1 else self._merge(*move)
-                gain = sum(map(self.model.seconds, plan.old)) - sum(map(self.model.seconds, plan.new))
+                gain = sum(map(self.estimator.seconds, plan.old)) - sum(map(self.estimator.seconds, plan.new))
                 if gain <= 0:
                     raise Refusal(_SLOWER)
             except Refusal as refusal:
@@ -84,7 +84,7 @@ class _Queue:
                 continue
             if self.heap and gain < -self.heap[0][0] * 0.999:
                 self._offer(move, gain)
-            elif self.model.options.allows("fuse", move[0].roots[0]):
+            elif self.estimator.options.allows("fuse", move[0].roots[0]):
                 self._apply(plan)
 
     def _offer(self, move: tuple[Group, ...], gain: float) -> None:
@@ -135,14 +135,15 @@ class _Queue:
             raise Refusal("it is needed in memory")
         if len(consumers) > 1 and producer.products:
             raise Refusal("its matrix product would be computed more than once")
-        spare = self.model.seconds(producer)
+        seconds = self.estimator.seconds
+        spare = seconds(producer)
         for consumer in sorted(
             consumers, key=lambda consumer: ((producer, consumer) not in self.absorbed, not consumer.products)
         ):
             if (producer, consumer) not in self.absorbed:
                 self.absorbed[producer, consumer] = self._form(consumer.roots, producer, consumer)
-            spare -= max(self.model.seconds(self.absorbed[producer, consumer]) - self.model.seconds(consumer), 0)
-            if spare < -self.model.seconds(producer):  # the other consumers cannot win that back
+            spare -= max(seconds(self.absorbed[producer, consumer]) - seconds(consumer), 0)
+            if spare < -seconds(producer):  # the other consumers cannot win that back
                 raise Refusal(_SLOWER)
         return _Plan([producer, *consumers], [self.absorbed[producer, consumer] for consumer in consumers])
 

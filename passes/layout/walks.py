@@ -74,13 +74,13 @@ def is_misaligned(shape: Shape, minor: int) -> bool:
     return shape.nbytes >= _WORTH_ALIGNING and shape.dims[minor] * shape.dtype.itemsize % _VECTOR_BYTES != 0
 
 
-def array_shapes(instruction: Instruction) -> list[Shape]:
+def _array_shapes(instruction: Instruction) -> list[Shape]:
     return [leaf for x in (*instruction.operands, instruction) for _, leaf in x.shape.leaves()]
 
 
 def walk_of(instruction: Instruction) -> Walk:
     """Read off the addresses of the kernel that the instruction is, or would be alone."""
-    shapes = array_shapes(instruction)
+    shapes = _array_shapes(instruction)
     if not instruction.shape.nbytes:  # the copy of an empty array has no kernel
         return _row_major_walk(shapes)
     try:
@@ -115,7 +115,7 @@ def _channels(fusion: Instruction) -> dict[int, int]:
         layer = as_layer(op) if op.opcode == "convolution" else None
         for role in (layer.image, layer.output) if layer else ():
             if role.array == RESULT:
-                alike = (array for array, shape in enumerate(array_shapes(fusion)) if shape.dims == op.dims)
+                alike = (array for array, shape in enumerate(_array_shapes(fusion)) if shape.dims == op.dims)
                 channels = dict.fromkeys(alike, role.dims[1]) | channels
             sources = post_order(op.operands[role.array :][:1], lambda x: x.operands if x.opcode in ELEMENTWISE else ())
             channels |= {x.attributes["number"]: role.dims[1] for x in sources if x.opcode == "parameter" and x.dims}

@@ -12,7 +12,7 @@ from hlo.passes.options import Options
 from hlo.passes.simplify.rules.dots import DotOperand, dot_like, dot_operands
 
 # The products of all steps are kept while the loop runs. A longer loop goes in chunks, whose products stay in cache.
-MAX_STACKED_BYTES = 1 << 25
+_MAX_STACKED_BYTES = 1 << 25
 _CHUNK_BYTES = 1 << 24
 _SHORTEST_CHUNK = 8
 
@@ -70,7 +70,7 @@ def _chunked(loop: Loop, trips: int, options: Options) -> tuple[Loop, int]:
 
 def _batch(loop: Loop, invariants: Invariants, dot: Instruction, row: _Row, trips: int, options: Options) -> bool:
     sides = dot_operands(dot)
-    if row.stack.dims[0] > trips or row.stack.dims[0] * dot.shape.nbytes > MAX_STACKED_BYTES:
+    if row.stack.dims[0] > trips or row.stack.dims[0] * dot.shape.nbytes > _MAX_STACKED_BYTES:
         return False
     if not options.allows("batch_dot_of_loop", dot):
         return False
@@ -99,4 +99,4 @@ def _as_row(x: Instruction, invariants: Invariants) -> _Row | None:
     if x.opcode != "dynamic-slice" or x.operands[0] not in invariants.instructions or not x.dims:
         return None
     stack, position = x.operands[:2]
-    return _Row(stack, position, x) if x.dims == (1, *stack.dims[1:]) and not position.dims else None
+    return _Row(stack, position, x) if x.dims == (1, *stack.dims[1:]) else None

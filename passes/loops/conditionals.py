@@ -2,9 +2,9 @@
 
 from hlo import dtypes
 from hlo.builder import Builder
-from hlo.ir import Computation, Instruction, Module, branches
+from hlo.ir import Instruction, Module, branches
 from hlo.ops import ELEMENTWISE, OPS
-from hlo.passes.loops.state import instructions_named
+from hlo.passes.loops.state import pure_instructions
 from hlo.passes.options import Options, Target
 from hlo.passes.simplify.match import splat_value
 from hlo.passes.simplify.rewriter import substitute
@@ -16,7 +16,7 @@ _FUSIBLE = ELEMENTWISE | {"broadcast", "iota", "reshape", "slice", "dynamic-slic
 def simplify_conditionals(module: Module, options: Options) -> bool:
     """Ensures that no conditional has a constant selector, one branch, or only branches that are nearly free."""
     changed = False
-    for parent, conditional in instructions_named(module, "conditional"):
+    for parent, conditional in pure_instructions(module, "conditional"):
         cases = list(zip(branches(conditional), conditional.operands[1:]))
         known = _known_branch(conditional)
         if known is not None and options.allows("remove_constant_conditional", conditional):
@@ -45,8 +45,7 @@ def _is_nearly_free(conditional: Instruction, target: Target) -> bool:
     """Whether running every branch, fused with the ops around it, is quicker than launching one more kernel."""
     if any(leaf.dtype is dtypes.TOKEN for _, leaf in conditional.shape.leaves()):
         return False
-    every_branch: tuple[Computation, ...] = branches(conditional)
-    work = [x for branch in every_branch for x in branch.instructions if x.opcode not in _PLUMBING]
+    work = [x for branch in branches(conditional) for x in branch.instructions if x.opcode not in _PLUMBING]
     if any(x.opcode not in _FUSIBLE for x in work):
         return False
     compute = sum(x.shape.size * OPS[x.opcode].flops for x in work) / target.ops_per_second

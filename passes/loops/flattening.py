@@ -7,7 +7,7 @@ from typing import Any
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module
-from hlo.passes.loops.state import instructions_named
+from hlo.passes.loops.state import pure_instructions
 from hlo.passes.options import Options
 from hlo.shape import Shape, tuple_of
 
@@ -15,7 +15,7 @@ from hlo.shape import Shape, tuple_of
 def flatten_loop_state(module: Module, options: Options) -> bool:
     """Ensures that a loop over one array or over nested tuples becomes one over a tuple of arrays."""
     changed = False
-    for parent, loop in instructions_named(module, "while"):
+    for parent, loop in pure_instructions(module, "while"):
         is_flat = loop.shape.is_tuple and not any(element.is_tuple for element in loop.shape.elements)
         if is_flat or not options.allows("flatten_loop_state", loop):
             continue

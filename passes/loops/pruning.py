@@ -1,7 +1,7 @@
 """Removes loops that do not repeat, and state that need not be carried."""
 
 from hlo.ir import Instruction, Module, post_order
-from hlo.passes.loops.state import Loop, Slot, instructions_named, loops
+from hlo.passes.loops.state import Loop, Slot, loops, pure_instructions
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.options import Options
 from hlo.passes.simplify.rewriter import substitute
@@ -10,7 +10,7 @@ from hlo.passes.simplify.rewriter import substitute
 def simplify_loops(module: Module, options: Options) -> bool:
     """Ensures that no loop is known to run less than twice, and that each slot of state is needed and distinct."""
     changed = False
-    for parent, instruction in instructions_named(module, "while"):
+    for parent, instruction in pure_instructions(module, "while"):
         trips = trip_count(instruction)
         if trips in (0, 1) and options.allows("remove_trivial_loop", instruction):
             (state,) = instruction.operands

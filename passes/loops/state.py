@@ -97,8 +97,8 @@ class Loop:
             self.parent.remove_if_dead(unused)
 
 
-def instructions_named(module: Module, opcode: str) -> Iterator[tuple[Computation, Instruction]]:
-    """Each such instruction that is free of side effects, inner ones first. The caller may change the module."""
+def pure_instructions(module: Module, opcode: str) -> Iterator[tuple[Computation, Instruction]]:
+    """Those with this opcode and no side effect, inner ones first. The caller may change the module."""
     for computation in module.computations():
         for instruction in [found for found in computation.instructions if found.opcode == opcode]:
             if instruction in computation.instructions and not has_side_effect(instruction):
@@ -107,7 +107,7 @@ def instructions_named(module: Module, opcode: str) -> Iterator[tuple[Computatio
 
 def loops(module: Module) -> Iterator[Loop]:
     """The loops that build their state with `tuple` and read it only by element, as all that JAX writes do."""
-    for parent, instruction in instructions_named(module, "while"):
+    for parent, instruction in pure_instructions(module, "while"):
         body, condition = instruction.attributes["body"], instruction.attributes["condition"]
         readers = (*body.parameters[0].users, *condition.parameters[0].users)
         is_built = instruction.operands[0].opcode == body.root.opcode == "tuple"

@@ -52,8 +52,9 @@ def elementwise_of_broadcasts(root: Instruction, build: Builder) -> Instruction 
             return None
         views.append(view)
     varying = sorted({dimension for view in views for dimension in view.dimensions})
-    if len(varying) == root.shape.rank or root.operands[len(views) // 2].dims != root.dims:
-        return None  # the second is a bitcast-convert between widths
+    changes_width = root.opcode == "bitcast-convert" and root.operands[0].dims != root.dims
+    if len(varying) == root.shape.rank or changes_width:
+        return None
     dims = [root.dims[dimension] for dimension in varying]
     operands = [spread(build, view.source, dims, [varying.index(d) for d in view.dimensions]) for view in views]
     small = build.op(root.opcode, *operands, shape=array(root.dtype, dims), **root.attributes)
@@ -97,8 +98,6 @@ def window_of_broadcast(root: Instruction, build: Builder) -> Instruction | None
     elif root.opcode == "reverse":
         flipped = root.attributes["dimensions"]
         x = build.op("reverse", x, dimensions=tuple(n for n, d in enumerate(dimensions) if d in flipped))
-    elif any(start.dims for start in root.operands[1:]):
-        return None  # the starts are one vector
     elif dimensions:
         starts = (root.operands[1 + d] for d in dimensions)
         x = build.op("dynamic-slice", x, *starts, dynamic_slice_sizes=tuple(root.dims[d] for d in dimensions))

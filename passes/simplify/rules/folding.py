@@ -11,7 +11,7 @@ from hlo.passes.simplify.rewriter import RuleSet
 
 RULES = RuleSet()
 
-MAX_ELEMENTS = 1 << 16  # in any operand or result of a fold: beyond it, a kernel is quicker than the evaluator
+_MAX_ELEMENTS = 1 << 16  # in any operand or result of a fold: beyond it, a kernel is quicker than the evaluator
 _MAX_GROWN_ELEMENTS = 1 << 10  # in a result that is larger than the constants that it replaces
 
 _REARRANGING = ("reshape", "transpose", "slice", "reverse", "pad", "concatenate", "gather", "dynamic-slice")
@@ -23,11 +23,11 @@ def fold_constants(root: Instruction, build: Builder) -> Instruction | None:
     stored = 0
     for operand in root.operands:
         leaf = _leaf(operand)
-        if leaf is None or operand.shape.size > MAX_ELEMENTS:
+        if leaf is None or operand.shape.size > _MAX_ELEMENTS:
             return None
         if leaf.opcode == "constant" and leaf.dims:
             stored += leaf.shape.size
-    limit = min(max(stored, _MAX_GROWN_ELEMENTS), MAX_ELEMENTS)
+    limit = min(max(stored, _MAX_GROWN_ELEMENTS), _MAX_ELEMENTS)
     if root.shape.is_tuple or (root.dims and (not stored or root.shape.size > limit)):
         return None
     return build.constant(_value(root), root.dtype)

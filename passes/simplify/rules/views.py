@@ -172,7 +172,7 @@ def dynamic_slice_at_constants(root: Instruction, build: Builder) -> Instruction
     windows = []
     for start, size, whole in zip(starts, root.dims, x.dims):
         value = 0 if size == whole else splat_value(start)
-        if value is None or start.dims:
+        if value is None:
             return None
         first = min(max(int(value), 0), whole - size)
         windows.append(SliceDim(first, first + size))
