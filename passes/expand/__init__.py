@@ -23,9 +23,9 @@ from hlo.passes.manager import Pass
 PASSES: dict[str, Pass] = {
     "sharding-remover": remove_annotations,
     "scan-expander": expand_scan_op,
+    "batchnorm_expander": expand_batch_norm,
     "zero_sized_hlo_elimination": eliminate_empty_arrays,
     "scalar-operand-expander": broadcast_scalar_operands,
-    "batchnorm_expander": expand_batch_norm,
     "cholesky_expander": expand_cholesky,
     "triangular_solve_expander": expand_triangular_solve,
     "fft-expander": expand_fft,

@@ -16,6 +16,7 @@ from hlo.ir import Computation, Instruction, branches
 from hlo.ops import ELEMENTWISE
 from hlo.passes.expand.expression import Expr, make_tuple, where
 from hlo.passes.simplify.dead_code import remove_unused
+from hlo.passes.simplify.ranges import dtype_range
 from hlo.shape import array
 
 _LARGEST_UNROLLED_ARRAY = 256
@@ -88,7 +89,8 @@ def _conditional(builder: Builder, op: Instruction, selector: Array, *arguments:
 
 def _dynamic_slice(builder: Builder, op: Instruction, x: Array, *starts: Array) -> Array:
     for dimension, (start, size) in enumerate(zip(starts, op.dims)):
-        windows = [x.take(range(first, first + size), dimension) for first in range(x.shape[dimension] - size + 1)]
+        last = min(x.shape[dimension] - size, dtype_range(start.item().dtype)[1])
+        windows = [x.take(range(first, first + size), dimension) for first in range(last + 1)]
         x = windows[0]
         for first, window in enumerate(windows[1:]):
             x = _choose(start.item() > first, window, x)

@@ -107,6 +107,8 @@ def window_of_broadcast(root: Instruction, build: Builder) -> Instruction | None
 @RULES.exact("gather", "pad", "concatenate", "dynamic-update-slice")
 def rearranged_splat(root: Instruction, build: Builder) -> Instruction | None:
     """An op that only moves copies of one scalar about -> broadcast(scalar)."""
+    if root.opcode == "gather" and not root.operands[0].shape.size:
+        return None  # it gives zeros
     count = {"gather": 1, "dynamic-update-slice": 2}.get(root.opcode)
     source = scalar_source(root.operands[0])
     if source is None or any(scalar_source(data) is not source for data in root.operands[1:count]):
