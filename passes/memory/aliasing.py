@@ -12,6 +12,7 @@ The analysis describes what the module asks for. Copy insertion makes that possi
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -82,6 +83,7 @@ class Flow:
     result_indices: list[ShapeIndex] = field(default_factory=list)
     homes: dict[int, Value] = field(default_factory=dict)  # by the result's number
     nested: dict[Instruction, list[Flow]] = field(default_factory=dict)  # a loop's condition and body, or branches
+    initial_state: dict[Instruction, Counter[Value]] = field(default_factory=dict)  # of each loop
     is_condition: bool = False  # its result is read wherever it lies; any other is written where the caller says
 
     def result_site(self, number: int) -> Site:
@@ -95,7 +97,7 @@ class Flow:
         if writer not in read.readers or (writer.opcode == "conditional" and written.previous is read):
             return True
         if writer.opcode == "while":
-            return leaves(self.values[writer.operands[0]]).count(read) == 1
+            return self.initial_state[writer][read] == 1
         target = written.sites[0].operand if written.previous is read else None
         return writer.opcode != "conditional" and all(
             number == target or may_share(writer, number, written.number)
@@ -168,7 +170,9 @@ def _link_loop(flow: Flow, loop: Instruction, results: list[Value]) -> None:
     flow.nested[loop] = [condition, body]
     condition.is_condition = True
     body.homes = dict(enumerate(body.parameters))
-    for number, initial in enumerate(leaves(flow.values[loop.operands[0]])):
+    state = leaves(flow.values[loop.operands[0]])
+    flow.initial_state[loop] = Counter(state)
+    for number, initial in enumerate(state):
         if body.results[number] is body.parameters[number]:
             results[number] = initial  # invariant state is only read, so it stays where it is
         else:
