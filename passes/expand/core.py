@@ -1,9 +1,7 @@
 """Core HLO: what the expansion passes leave, and kernels take."""
 
 from hlo import dtypes
-from hlo.ir import Instruction, Module
 from hlo.ops import ELEMENTWISE
-from hlo.passes.expand.scalar_computations import is_plain
 
 # Complex arrays become pairs of real ones. Any other type is for the interpreter alone.
 KERNEL_TYPES = (
@@ -23,17 +21,3 @@ KERNEL_OPCODES = (
     | {"gather", "scatter", "dynamic-slice", "dynamic-update-slice"}
     | {"reduce", "reduce-window", "sort", "dot", "convolution"}
 )
-
-
-def outside_core(module: Module) -> list[Instruction]:
-    return [op for computation in module.computations() for op in computation.instructions if not _is_core(op)]
-
-
-def _is_core(op: Instruction) -> bool:
-    if op.opcode in STRUCTURE:
-        return True
-    if any(leaf.dtype.is_complex or not leaf.size for value in (op, *op.operands) for _, leaf in value.shape.leaves()):
-        return False
-    if op.opcode in ELEMENTWISE and any(operand.dims != op.dims for operand in op.operands):
-        return False
-    return op.opcode in KERNEL_OPCODES and all(map(is_plain, op.callees()))

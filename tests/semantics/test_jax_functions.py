@@ -15,9 +15,9 @@ from hlo import parse
 from hlo.comparison import find_mismatch
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.passes import pipeline
-from hlo.passes.expand.core import outside_core
 from hlo.passes.options import Options
 from tests.semantics.backends import ON_GPU, run
+from tests.semantics.core import outside_core
 
 MODULES = (jnp, jnp.fft, jax.lax, jax.nn, jax.random, jax.scipy.special)
 LEFT_OUT = {

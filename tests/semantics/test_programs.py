@@ -4,11 +4,11 @@ import pytest
 
 from hlo.comparison import default_tolerance, find_mismatch
 from hlo.passes import pipeline
-from hlo.passes.expand.core import outside_core
 from hlo.passes.fuel import Fuel
 from hlo.passes.options import Options
 from hlo.verifier import verify
 from tests.semantics.backends import run
+from tests.semantics.core import outside_core
 from tests.semantics.programs import NAMES, program
 
 
