@@ -26,6 +26,8 @@ _WIDEST_HEAD = 512
 _WIDEST_WITHOUT_DIVISION = 128
 _MAX_INSTRUCTIONS = 200  # the rewrites recurse over these
 
+Placed = tuple[Instruction, Index]  # an array, and where it is read for one row and key
+
 
 @dataclass
 class Scores:
@@ -125,7 +127,7 @@ def is_sum(reduce: Instruction) -> bool:
     return simple_combiner(reduce.attributes["to_apply"]) == "add" and splat_value(reduce.operands[1]) == 0
 
 
-def source_of(scores: Scores, op: Instruction, index: Index) -> tuple[Instruction, Index]:
+def source_of(scores: Scores, op: Instruction, index: Index) -> Placed:
     """What a chain of broadcasts and moves reads, and where."""
     while (op.opcode in MOVES or op.opcode == "broadcast") and op not in scores.index:
         op, index = op.operands[0], views.operand_index(op, index)

@@ -9,13 +9,15 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
+from hlo.indexing import Index
 from hlo.ir import Computation, Instruction
-from hlo.passes.attention.region import MOVES, Scores, constant_of, is_sum, source_of
+from hlo.kernel import views
+from hlo.passes.attention.region import MOVES, Placed, Scores, constant_of, is_sum, source_of
 
 
 class _Monomial(NamedTuple):
     scale: float
-    powers: Counter[Instruction]
+    powers: Counter[Placed]
 
     def times(self, other: _Monomial, power: int = 1) -> _Monomial:
         powers = Counter(self.powers)
@@ -36,8 +38,9 @@ def drop_shift_gradient(computation: Computation, scores: Scores) -> bool:
     marks, dropped = comparisons_with_peak(scores), False
     for op in [op for op in scores.index if op.opcode in ("add", "subtract") and marks]:
         for side in (1, 0) if op.opcode == "add" else (1,):
-            powers = _monomial(op.operands[side]).powers if op in computation.instructions else {}
-            if any(mark in powers for mark in marks) and any(n > 0 and _cancels(scores, g) for g, n in powers.items()):
+            powers = _monomial(op.operands[side], scores.index[op]).powers if op in computation.instructions else {}
+            is_marked = any(factor in marks for factor, _ in powers)
+            if is_marked and any(n > 0 and _cancels(scores, g) for (g, _), n in powers.items()):
                 computation.replace(op, op.operands[1 - side])
                 dropped = True
     return dropped
@@ -47,19 +50,23 @@ def _cancels(scores: Scores, total: Instruction) -> bool:
     """Whether `total` is a row's sum of `(x + y * sum(z)) * weight`, where `x * weight = -y * z * sum(weight)`."""
     if not _is_row_sum(scores, total):
         return False
-    weight = _monomial(scores.weight)
-    factors = _monomial(total.operands[0]).times(weight, -1).powers
-    added = next(iter(factors), None)
-    if added is None or factors != {added: 1} or added.opcode not in ("add", "subtract"):
+    weight = _monomial(scores.weight, scores.index[scores.weight])
+    factors = _term(scores, total).times(weight, -1).powers
+    if list(factors.values()) != [1]:
         return False
-    first, second = map(_monomial, added.operands)
+    ((added, index),) = factors
+    if added.opcode not in ("add", "subtract"):
+        return False
+    first, second = (_monomial(operand, index) for operand in added.operands)
     sign = 1 if added.opcode == "add" else -1
-    totals = [op for op in scores.sinks() if _is_row_sum(scores, op) and _monomial(op.operands[0]) == weight]
-    for x, row in ((first, second), (second, first)):
-        for inner in (op for op, n in row.powers.items() if n == 1 and _is_row_sum(scores, op)):
-            y = row.times(_monomial(inner), -1)
-            other = y.times(_monomial(inner.operands[0]))
-            ratios = (x.times(weight).times(other.times(_monomial(weights)), -1) for weights in totals)
+    # Only a sum that is read at its own row cancels.
+    sums = [(op, scores.kept(op)) for op in scores.sinks() if _is_row_sum(scores, op)]
+    totals = [(op, row) for op, row in sums if _term(scores, op) == weight]
+    for x, product in ((first, second), (second, first)):
+        for inner, row in (placed for placed in sums if product.powers[placed] == 1):
+            y = product.times(_monomial(inner, row), -1)
+            other = y.times(_term(scores, inner))
+            ratios = (x.times(weight).times(other.times(_monomial(*weights)), -1) for weights in totals)
             if set(y.powers) <= set(totals) and any(ratio == (-sign, {}) for ratio in ratios):
                 return True
     return False
@@ -69,16 +76,22 @@ def _is_row_sum(scores: Scores, op: Instruction) -> bool:
     return scores.is_row_reduction(op) and is_sum(op)
 
 
-def _monomial(op: Instruction, depth: int = 12) -> _Monomial:
-    """`op` as a product of powers, through moves, broadcasts and conversions to floats."""
+def _term(scores: Scores, row_sum: Instruction) -> _Monomial:
+    return _monomial(row_sum.operands[0], scores.index[row_sum.operands[0]])
+
+
+def _monomial(op: Instruction, index: Index, depth: int = 12) -> _Monomial:
+    """`op` at `index` as a product of powers, through moves, broadcasts and conversions to floats."""
     if value := constant_of(op):
         return _Monomial(value, Counter())
-    is_same = op.opcode in MOVES or op.opcode == "broadcast" or (op.opcode == "convert" and op.dtype.is_float)
+    if depth and (op.opcode in MOVES or op.opcode == "broadcast"):
+        return _monomial(op.operands[0], views.operand_index(op, index), depth - 1)
+    converts = op.opcode == "convert" and op.dtype.is_float
     negates = op.opcode == "negate" or (op.opcode == "subtract" and constant_of(op.operands[0]) == 0)
-    if depth and (is_same or negates):
-        inner = _monomial(op.operands[-1], depth - 1)
-        return inner if is_same else inner._replace(scale=-inner.scale)
+    if depth and (converts or negates):
+        inner = _monomial(op.operands[-1], index, depth - 1)
+        return inner if converts else inner._replace(scale=-inner.scale)
     if depth and op.opcode in ("multiply", "divide") and op.dtype.is_float:
-        left, right = (_monomial(operand, depth - 1) for operand in op.operands)
+        left, right = (_monomial(operand, index, depth - 1) for operand in op.operands)
         return left.times(right, 1 if op.opcode == "multiply" else -1)
-    return _Monomial(1.0, Counter([op]))
+    return _Monomial(1.0, Counter([(op, index)]))

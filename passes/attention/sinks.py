@@ -19,6 +19,7 @@ from hlo.ir import Computation, Instruction
 from hlo.kernel.products import SIDES, dot_dims, dot_operand_index
 from hlo.passes.attention.region import (
     MOVES,
+    Placed,
     Scores,
     constant_of,
     digit_stride,
@@ -31,7 +32,6 @@ from hlo.passes.attention.widen import unwidened
 from hlo.shape import array
 
 _FEATURE = Var("feature", 0, 1 << 30).expr
-Placed = tuple[Instruction, Index]  # an array, and for each dimension its digit of the row
 
 
 @dataclass(frozen=True)

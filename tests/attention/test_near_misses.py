@@ -1,4 +1,4 @@
-"""Fused attention puts a value in another type only where that type can hold it."""
+"""Programs that look like attention, but for which one of its rewrites would be wrong."""
 
 import jax
 import jax.numpy as jnp
@@ -46,3 +46,13 @@ def test_weights_are_scaled_into_the_range_of_f16_before_they_enter_it(backend, 
 
     args = Q, K, V.astype(np.float16), PLANE * np.float32(1e6), PLANE[:, :1] * np.float32(1e-6)
     assert_close(trace_to_hlo(fn, *args), backend, *args)
+
+
+def test_the_gradient_of_the_maximum_stays_where_rows_are_divided_by_other_rows_totals(backend):
+    def loss(q, k, v):
+        scores = q @ k.mT / 4
+        weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+        return ((weights / weights.sum(-1).T[..., None]) @ v * jnp.cos(v)).sum()
+
+    args = [x.reshape(8, 8, 16) for x in (Q, K, V)]
+    assert_close(trace_to_hlo(jax.grad(loss, (0, 1, 2)), *args), backend, *args)
