@@ -34,12 +34,18 @@ from hlo.shape import array
 _FEATURE = Var("feature", 0, 1 << 30).expr
 
 
+class Factor(NamedTuple):
+    op: Instruction
+    at: Index
+    side: int | None = None  # for a select of zero, whose condition `op` is, the operand that it keeps
+
+
 @dataclass(frozen=True)
 class Product:
     """`core * rows * scale`. The core is the product of `factors`, where a select of zero counts as one."""
 
     core: Instruction | None
-    factors: tuple[Instruction | tuple[Instruction, int], ...] = ()  # a select is its condition, and the side kept
+    factors: tuple[Factor, ...] = ()
     rows: tuple[Placed, ...] = ()
     scale: float = 1.0
 
@@ -106,7 +112,7 @@ class Sinks:
         if dtype is F16 and not self._is_at_most_one(product):  # f16 has the range only for what the program puts in it
             dtype, other = operand.dtype, given
             if dtype is F16:
-                product, is_online = Product(operand, (operand,)), False
+                product, is_online = Product(operand), False
         assert product.core
         pair = build.convert(product.core, dtype), other
         scores.index[pair[0]] = scores.index[operand]
@@ -114,7 +120,7 @@ class Sinks:
         is_whole = result is raw
         for factor in product.rows:
             result = build.op("multiply", result, self._aligned(factor, dot.dims, index))
-        if product.rows and any(isinstance(factor, tuple) for factor in product.factors):
+        if product.rows and any(factor.side for factor in product.factors):
             zero = build.splat_like(raw, 0)  # a row that is selected away is zero, even if its total is NaN
             result = build.op("select", build.compare("EQ", raw, zero), zero, result)
         result = build.convert(self._times(result, product.scale), dot.dtype)
@@ -180,17 +186,17 @@ class Sinks:
         return result, self.build.reduce("add", result, 0, range(rank, rank + len(apart))) if apart else result
 
     def _is_online(self, product: Product) -> bool:
-        others = Counter(product.factors)
-        others -= Counter(factor for factor in others if factor is self.scores.weight)
-        reads = [factor[0] if isinstance(factor, tuple) else factor for factor in others]
-        if self.scores.weight not in product.factors or any(self.follows_peak(op) for op in reads):
+        reads = [factor.op for factor in product.factors]
+        if self.scores.weight not in reads:
+            return False
+        reads.remove(self.scores.weight)
+        if any(self.follows_peak(op) for op in reads):
             return False
         return all(self._is_inverse_total(op) or not self.follows_peak(op) for op, _ in product.rows)
 
     def _is_at_most_one(self, product: Product) -> bool:
         """Whether the core is made of nothing but the weight and masks."""
-        arrays = (factor for factor in product.factors if isinstance(factor, Instruction))
-        return all(op is self.scores.weight or _is_mask(op) for op in arrays)
+        return all(factor.op is self.scores.weight or _is_mask(factor.op) for factor in product.factors)
 
     def _is_inverse_total(self, op: Instruction) -> bool:
         if op.opcode != "divide" or constant_of(op.operands[0]) != 1:
@@ -210,8 +216,8 @@ class Sinks:
             extra = list((Counter(product.factors) - Counter(forward.product.factors)).elements())
             if len(extra) != 1 or len(product.factors) != len(forward.product.factors) + 1:
                 continue
-            (dot,), (y, y_index) = extra, forward.result
-            if not isinstance(dot, Instruction) or dot.opcode != "dot" or len(dot_dims(dot, 0)[2]) != 1:
+            dot, (y, y_index) = extra[0].op, forward.result
+            if dot not in scores.index or dot.opcode != "dot" or len(dot_dims(dot, 0)[2]) != 1:
                 continue
             sides = [
                 (unwidened(o), dot_operand_index(dot, n, scores.index[dot], (_FEATURE,)))
@@ -263,8 +269,9 @@ class Sinks:
                     inner, operands = self._factor(op.operands[side], index, rows=rows), list(op.operands)
                     assert inner.core
                     operands[side] = inner.core
-                    return replace(inner, core=self._like(op, *operands), factors=(*inner.factors, (operands[0], side)))
-        return Product(op, (op,))
+                    factors = (*inner.factors, Factor(operands[0], index, side))
+                    return replace(inner, core=self._like(op, *operands), factors=factors)
+        return Product(op, (Factor(op, index),))
 
     def _like(self, op: Instruction, *operands: Instruction) -> Instruction:
         if operands == op.operands:

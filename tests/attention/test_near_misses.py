@@ -56,3 +56,11 @@ def test_the_gradient_of_the_maximum_stays_where_rows_are_divided_by_other_rows_
 
     args = [x.reshape(8, 8, 16) for x in (Q, K, V)]
     assert_close(trace_to_hlo(jax.grad(loss, (0, 1, 2)), *args), backend, *args)
+
+
+def test_a_row_sum_is_not_taken_from_a_forward_product_whose_mask_is_the_other_way_round(backend):
+    def fn(q, k, v, dy, mask):
+        weights = jax.nn.softmax(q @ k.T / 4)
+        return (weights * mask) @ v, ((dy @ v.T * weights).T * mask).sum(0)
+
+    assert_close(trace_to_hlo(fn, Q, K, V, DY, PLANE), backend, Q, K, V, DY, PLANE)
