@@ -10,9 +10,10 @@ from hlo.backends.cpu.frame import cost, round_up
 from hlo.backends.cpu.loops import divisor_of, expressions
 from hlo.backends.cpu.products import kept_bytes, sides_of
 from hlo.indexing import Var
+from hlo.kernel.accesses import contiguous_run, traffic
 from hlo.kernel.ir import Collective, Dot, Indirect, Kernel, Store
 from hlo.kernel.loops.ir import LoopKernel
-from hlo.kernel.structure import analyse, contiguous_run, points, separable_axes, traffic, work
+from hlo.kernel.structure import analyse, points, separable_axes, work
 from hlo.kernel.transform import cut
 from hlo.passes.options import Target
 

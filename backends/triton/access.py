@@ -9,8 +9,8 @@ from hlo.backends.triton import assembly
 from hlo.backends.triton.tensor_maps import memory_order, tensor_map
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.indexing import ZERO, Expr
+from hlo.kernel.accesses import only_feeds_tf32, traffic
 from hlo.kernel.ir import Dot, Load, Store
-from hlo.kernel.structure import only_feeds_tf32, traffic
 
 _LARGER_THAN_CACHE = 64 << 20  # bytes
 _ATOMICS = {"add": "add", "maximum": "max", "minimum": "min", "and": "and", "or": "or", "xor": "xor"}

@@ -9,12 +9,13 @@ from hlo.backends.triton import assembly, elementwise
 from hlo.backends.triton.elementwise import TYPES, literal
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.dtypes import F32
+from hlo.kernel.accesses import is_tf32
 from hlo.kernel.arithmetic import as_function
 from hlo.kernel.graph import is_narrow
 from hlo.kernel.ir import Collective, Compute, Dot, Function, Load, Node, Pick, Reduce
 from hlo.kernel.nest import Loop
 from hlo.kernel.ordered import Scan
-from hlo.kernel.structure import downstream, exponential_of, is_tf32
+from hlo.kernel.structure import downstream, exponential_of
 
 _PRECISIONS = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}
 _LAG = 6  # how far a shift may fall behind the running maximum. The weights then still fit an f16

@@ -15,9 +15,10 @@ from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_powe
 from hlo.backends.triton.schedule import plans as plain_plans
 from hlo.dtypes import F32
 from hlo.indexing import Var
+from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32, traffic
 from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Store, reachable
-from hlo.kernel.structure import analyse, contiguous_run, is_tf32, only_feeds_tf32, points, traffic, work
+from hlo.kernel.structure import analyse, points, work
 from hlo.kernel.transform import scratch_end, through_scratch
 from hlo.ops import OPS
 from hlo.passes.options import Target

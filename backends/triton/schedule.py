@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlo.indexing import Division, Var
+from hlo.kernel.accesses import contiguous_run, traffic
 from hlo.kernel.ir import Indirect, Kernel, Load, Store
 from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, contiguous_run, downstream, points, traffic, work
+from hlo.kernel.structure import Structure, analyse, downstream, points, work
 from hlo.kernel.transform import cut, split
 from hlo.passes.options import Target
 

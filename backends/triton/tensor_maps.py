@@ -5,8 +5,8 @@ from __future__ import annotations
 from hlo.backends.program import TensorMap
 from hlo.backends.triton.schedule import Schedule
 from hlo.indexing import Atom, Expr, Var
+from hlo.kernel.accesses import contiguous_run
 from hlo.kernel.ir import Indirect, Load, Store
-from hlo.kernel.structure import contiguous_run
 
 FIRST_ARCHITECTURE = 90
 

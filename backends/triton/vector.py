@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, floor_power, split_plan
 from hlo.indexing import Var
+from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
 from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
-from hlo.kernel.structure import analyse, contiguous_run, matrix_operands, points, traffic, work
+from hlo.kernel.structure import analyse, points, work
 from hlo.passes.options import Target
 
 _SMALLEST_MATRIX = 1 << 18  # bytes

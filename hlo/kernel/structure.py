@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hlo.dtypes import F32
-from hlo.indexing import Division, Var
-from hlo.kernel.ir import Collective, Compute, Constant, Dot, Kernel, Load, Node, Reduce, Store
+from hlo.indexing import Var
+from hlo.kernel.ir import Collective, Compute, Constant, Dot, Kernel, Node, Reduce, Store
 
 
 @dataclass(frozen=True)
@@ -132,48 +131,3 @@ def _is_linear(node: Node, linear: set[Node], tainted: set[Node]) -> bool:
             side in linear or (isinstance(side, Constant) and side.value == 0) for side in others
         )
     return node.opcode in ("convert", "negate", "divide") and first in linear and tainted.isdisjoint(others)
-
-
-def matrix_operands(kernel: Kernel) -> list[Load]:
-    """The loads that are the matrix of a product, with another matrix or with a vector."""
-    sides: list[Node] = []
-    for node in kernel.collectives:
-        if isinstance(node, Dot):
-            sides += node.inputs
-        elif isinstance(node, Reduce) and isinstance(term := node.operands[0], Compute) and term.opcode == "multiply":
-            sides += [a for a, b in (term.operands, term.operands[::-1]) if node.axis in b.axes and b.axes < a.axes]
-    for number, side in enumerate(sides):
-        while isinstance(side, Compute) and side.opcode == "convert":
-            sides[number] = side = side.operands[0]
-    return [side for side in dict.fromkeys(sides) if isinstance(side, Load)]
-
-
-def is_tf32(node: Node) -> bool:
-    """Whether it is a product that reads only the first ten bits of its f32 operands' fractions."""
-    return isinstance(node, Dot) and node.left.dtype is F32 and node.precision == "default"
-
-
-def only_feeds_tf32(kernel: Kernel, node: Node) -> bool:
-    return all(is_tf32(user) for user in kernel.nodes if node in user.inputs)
-
-
-def contiguous_run(access: Load | Store, axis: Var) -> int:
-    """How many steps of `axis` in a row touch neighbouring elements: 1 if none do."""
-    stride = access.address.stride(axis)
-    if stride is not None:
-        return axis.size if abs(stride) == 1 else 1
-    divisions = [division for division in access.address.divisions() if axis in division.variables]
-    unit = any(
-        abs(c) == 1 and (atom == axis or (atom in divisions and _is_low_digit(atom, axis)))
-        for atom, c in access.address.terms
-    )
-    return min(division.divisor for division in divisions) if unit else 1
-
-
-def _is_low_digit(atom: object, axis: Var) -> bool:
-    return isinstance(atom, Division) and atom.remainder and abs(atom.base.coefficient(axis)) == 1
-
-
-def traffic(access: Load | Store) -> int:
-    """The bytes that an access touches, each counted once."""
-    return min(points(access.axes), access.buffer.size) * access.dtype.itemsize

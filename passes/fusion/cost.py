@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from hlo.dtypes import F32, F64
 from hlo.indexing import Var
+from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
 from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store
 from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, contiguous_run, downstream, matrix_operands, points, traffic, work
+from hlo.kernel.structure import Structure, analyse, downstream, points, work
 from hlo.ops import OPS
 from hlo.passes.fusion import host_cost
 from hlo.passes.options import Target

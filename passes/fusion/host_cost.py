@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 
+from hlo.kernel.accesses import contiguous_run, traffic
 from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store
-from hlo.kernel.structure import analyse, contiguous_run, points, separable_axes, traffic, work
+from hlo.kernel.structure import analyse, points, separable_axes, work
 from hlo.ops import OPS
 from hlo.passes.options import Target
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import hlo
-from tests.text.reported import HIDDEN_LINE, LAYER_SHAPES, MARKUP, f32, layers, with_markup
+from tests.tools.reported import HIDDEN_LINE, LAYER_SHAPES, MARKUP, f32, layers, with_markup
 
 webdriver = pytest.importorskip("selenium.webdriver")
 Chrome = webdriver.Chrome

@@ -11,8 +11,8 @@ import pytest
 
 import hlo
 from hlo.frontends.report import Report
-from tests.text import reported
-from tests.text.reported import HIDDEN_LINE, LAYER_SHAPES, MARKUP, f32, layers, with_markup
+from tests.tools import reported
+from tests.tools.reported import HIDDEN_LINE, LAYER_SHAPES, MARKUP, f32, layers, with_markup
 
 
 @pytest.fixture(scope="module")
