@@ -103,6 +103,7 @@ class Sinks:
             product is not None
             and not self.online
             and self._is_online(product)
+            and not self.follows_peak(given)
             and None not in map(digit_stride, batch + free)
         )
         if not (is_online and product):

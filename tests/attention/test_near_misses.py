@@ -64,3 +64,16 @@ def test_a_row_sum_is_not_taken_from_a_forward_product_whose_mask_is_the_other_w
         return (weights * mask) @ v, ((dy @ v.T * weights).T * mask).sum(0)
 
     assert_close(trace_to_hlo(fn, Q, K, V, DY, PLANE), backend, Q, K, V, DY, PLANE)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda s, v: jax.nn.softmax(s) @ (jax.nn.softmax(s) @ v),
+        lambda s, v: jax.nn.softmax(s) @ (v / jax.nn.softmax(s).sum(0)[:, None]),
+        lambda s, v: jax.grad(lambda v: jnp.sin(jax.nn.softmax(s, axis=0) @ v).sum())(v),
+    ],
+    ids=["two hops", "columns normalised too", "gradient along the other axis"],
+)
+def test_values_that_need_the_softmax_are_summed_after_it(backend, fn):
+    assert_close(trace_to_hlo(lambda q, k, v: fn(q @ k.T / 4, v), Q, K, V), backend, Q, K, V)
