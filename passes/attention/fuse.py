@@ -60,6 +60,8 @@ def _fusible_scores(computation: Computation, peak: Instruction, options: Option
         scores = region.find(peak, weight)
     if scores and shift.comparisons_with_peak(scores):
         raise Refusal("it looks for the scores that equal their maximum, which recomputed ones might not")
+    if scores and region.is_compared_with_itself(scores):
+        raise Refusal("it compares its scores with a value taken from them, which recomputed ones might just miss")
     return scores
 
 

@@ -113,6 +113,20 @@ def find(peak: Instruction, weight: Instruction) -> Scores | None:
     return scores
 
 
+def is_compared_with_itself(scores: Scores) -> bool:
+    """Whether scores meet a value taken from them, such as a row's k-th largest, in `x >= t` or `x - t >= 0`."""
+    sides: list[Instruction] = []
+    for compare in (op for op in scores.index if op.opcode == "compare" and op.operands[0] is not op.operands[1]):
+        for side in compare.operands:
+            while side in scores.index and len(side.operands) == 1:
+                side = side.operands[0]
+            sides += side.operands if side in scores.index and side.opcode == "subtract" else [side]
+    thresholds = [side for side in sides if side not in scores.index]
+    return any(
+        op in scores.index for op in post_order(thresholds, lambda op: () if op in scores.index else op.operands)
+    )
+
+
 def constant_of(op: Instruction) -> float | None:
     value = splat_value(op)
     return None if value is None or not op.dtype.is_float else float(value)

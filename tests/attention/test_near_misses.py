@@ -77,3 +77,34 @@ def test_a_row_sum_is_not_taken_from_a_forward_product_whose_mask_is_the_other_w
 )
 def test_values_that_need_the_softmax_are_summed_after_it(backend, fn):
     assert_close(trace_to_hlo(lambda q, k, v: fn(q @ k.T / 4, v), Q, K, V), backend, Q, K, V)
+
+
+def _top_four(s):
+    return jax.lax.top_k(s, 4)[0][:, -1:]
+
+
+def _by_hand(s):
+    weights = jnp.exp(s - s.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda s: jax.nn.softmax(jnp.where(s >= _top_four(s), s, -jnp.inf)),
+        lambda s: jax.nn.softmax(jnp.where(s - _top_four(s) >= 0, s, -jnp.inf)),
+        lambda s: jax.nn.softmax(s) * jax.nn.softmax(s).max(-1, keepdims=True),
+        lambda s: _by_hand(s) - _by_hand(s / 2),
+    ],
+    ids=["top k", "top k by difference", "largest weight", "second maximum"],
+)
+def test_scores_meet_a_threshold_that_was_taken_from_them(backend, weights):
+    def fn(q, k, v):
+        y, backward = jax.vjp(lambda q: weights(q @ k.T / 4) @ v, q)
+        return y, *backward(v)
+
+    args = [x.astype(jnp.bfloat16) for x in (Q, K, V)]
+    module = hlo.parse(trace_to_hlo(fn, *args))
+    for got, want in zip(run(module, backend, args), run(module, "oracle", args), strict=True):
+        got, want = got.astype(np.float32), want.astype(np.float32)
+        np.testing.assert_allclose(got, want, atol=0.04 * np.abs(want).max(), equal_nan=False)  # ten roundings to bf16
