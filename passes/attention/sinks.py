@@ -130,7 +130,8 @@ class Sinks:
         if is_whole and not any(step.opcode in MOVES for step in steps):
             steps += self._in_order_of_values(dot, side, steps[-1])
         (self.online if is_online else self.along_keys if along_keys else self.along_rows).append(Sum(raw, steps[-1]))
-        if is_online and len(width) == 1:
+        # A result that is stored with fewer bits than its terms have would pass that rounding on to the gradient.
+        if is_online and len(width) == 1 and steps[-1].dtype in (F32, dtype):
             values = unwidened(other), dot_operand_index(dot, 1 - side, index, tuple(summed))
             self._forward.append(_Forward(product, values, (self._undone(steps), index)))
 

@@ -108,3 +108,13 @@ def test_scores_meet_a_threshold_that_was_taken_from_them(backend, weights):
     for got, want in zip(run(module, backend, args), run(module, "oracle", args), strict=True):
         got, want = got.astype(np.float32), want.astype(np.float32)
         np.testing.assert_allclose(got, want, atol=0.04 * np.abs(want).max(), equal_nan=False)  # ten roundings to bf16
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.bfloat16, 1), (jnp.float16, 1e-9)])
+def test_a_cast_of_the_result_does_not_round_the_gradient(backend, dtype, size):
+    def fn(q, k, v, dy):
+        y, backward = jax.vjp(lambda q, k: (jax.nn.softmax(q @ k.T / 4) @ v).astype(dtype), q, k)
+        return y, backward(dy.astype(dtype))
+
+    args = Q, K, (V + 30) * np.float32(size), DY
+    assert_close(trace_to_hlo(fn, *args), backend, *args)
