@@ -30,6 +30,14 @@ def widen(computation: Computation, scores: Scores) -> tuple[Instruction, Instru
     return _Widener(computation, scores).run()
 
 
+def _casts_back(convert: Instruction) -> bool:
+    """Whether a convert reads what another has rounded to 16 bits."""
+    op = convert.operands[0]
+    while op.opcode in MOVES:
+        op = op.operands[0]
+    return op.opcode == "convert" and op.dtype.bits == 16
+
+
 class _Widener:
     def __init__(self, computation: Computation, scores: Scores) -> None:
         self.computation, self.scores = computation, scores
@@ -117,7 +125,9 @@ class _Widener:
         if op.opcode in ("convert", "bitcast-convert"):
             source = op.operands[0].dtype
             if op.opcode == "convert" and op not in self.before and source.is_float and op.dtype.bits in (16, 32):
-                return build.convert(operands[0], shape.dtype)  # the weights are rounded as they enter a dot
+                # The weights are rounded as they enter a dot, or here if the program casts them down and back.
+                value = build.convert(operands[0], source) if _casts_back(op) else operands[0]
+                return build.convert(value, shape.dtype)
             narrow = operands[0] if op.opcode == "convert" else build.convert(operands[0], source)
             return build.convert(build.op(op.opcode, narrow, shape=op.shape), shape.dtype)
         if op.opcode in ("multiply", "divide") and op.dtype.is_float:

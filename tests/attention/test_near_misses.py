@@ -118,3 +118,11 @@ def test_a_cast_of_the_result_does_not_round_the_gradient(backend, dtype, size):
 
     args = Q, K, (V + 30) * np.float32(size), DY
     assert_close(trace_to_hlo(fn, *args), backend, *args)
+
+
+def test_weights_that_are_cast_down_and_back_are_rounded(backend):
+    def fn(q, k, v):
+        weights = jax.nn.softmax(q @ k.T / 4)
+        return (weights - weights.astype(jnp.bfloat16).astype(jnp.float32)) ** 2 @ jnp.abs(v)
+
+    assert_close(trace_to_hlo(fn, Q, K, V), backend, Q, K, V)
