@@ -17,6 +17,7 @@ from hlo.kernel.region import APPROXIMATE
 from hlo.passes.attention.region import MOVES, Scores, constant_of, is_moderate
 
 _LARGEST = float(np.finfo(np.float32).max)
+_HUGE = _LARGEST / 256
 
 
 def unwidened(op: Instruction) -> Instruction:
@@ -36,6 +37,13 @@ def _casts_back(convert: Instruction) -> bool:
     while op.opcode in MOVES:
         op = op.operands[0]
     return op.opcode == "convert" and op.dtype.bits == 16
+
+
+def _scaled_fill(fill: float, factor: float) -> float:
+    """Finite fills stay finite and in their order, which is all that decides the weights of a row of nothing else."""
+    if not _HUGE < abs(fill) <= _LARGEST:
+        return fill * factor
+    return math.copysign(float(np.interp(abs(fill), (_HUGE, _LARGEST), (_HUGE * factor, _LARGEST))), fill)
 
 
 class _Widener:
@@ -163,9 +171,6 @@ class _Widener:
         for side in (1, 2) if op.opcode == "select" and selects else ():
             fill = constant_of(op.operands[3 - side])
             if fill is not None and (inner := self._scaled(op.operands[side], factor)):
-                # A finite fill stays finite, so that a row of nothing else still has equal weights.
-                scaled = build.splat_like(
-                    op, min(max(fill * factor, -_LARGEST), _LARGEST) if math.isfinite(fill) else fill
-                )
+                scaled = build.splat_like(op, _scaled_fill(fill, factor))
                 return build.op("select", op.operands[0], *((inner, scaled) if side == 1 else (scaled, inner)))
         return None

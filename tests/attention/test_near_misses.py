@@ -126,3 +126,16 @@ def test_weights_that_are_cast_down_and_back_are_rounded(backend):
         return (weights - weights.astype(jnp.bfloat16).astype(jnp.float32)) ** 2 @ jnp.abs(v)
 
     assert_close(trace_to_hlo(fn, Q, K, V), backend, Q, K, V)
+
+
+def test_two_fills_near_the_least_float_stay_apart(backend):
+    least = np.finfo(np.float32).min
+
+    def attend(q, k, v, mask):
+        scores = jnp.where(jnp.tril(jnp.ones((24, 24), bool)), jnp.where(mask, q @ k.T / 4, 0.9 * least), least)
+        return jax.nn.softmax(scores) @ v
+
+    q, k, v = np.random.default_rng(0).normal(size=(3, 24, 16)).astype(np.float32)
+    mask = np.broadcast_to(np.arange(24)[:, None] < 17, (24, 24))
+    got = hlo.hlo_jit(attend, backend=backend)(q, k, v, mask)
+    np.testing.assert_allclose(got[20], v[:21].mean(0), atol=1e-6)
