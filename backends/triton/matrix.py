@@ -167,6 +167,7 @@ class _Product:
         self.rows, self.columns = sorted(own_axes(kernel, self.main), key=kernel.axes.index)
         splittable = (axis for axis in (self.rows, self.columns) if axis in self.structure.splittable)
         self.spread = next((axis for axis in splittable if axis.size > _WIDEST_ROW), None)
+        self.has_other_loops = not {self.rows, self.columns, self.depth}.issuperset(self.structure.sequential)
         self.sides = list(dict.fromkeys(side for dot in self.dots for side in dot.inputs))
         feeding = reachable(self.sides)
         self.loads = [node for node in feeding if isinstance(node, Load) and self.depth in node.axes]
@@ -246,15 +247,18 @@ class _Product:
         return 4 if any(dot.precision != "default" or dot.dtype.bits > 32 for dot in self.dots) else 1
 
     def _accumulator_bytes(self, schedule: Schedule) -> int:
-        return sum(_elements(dot, schedule) * dot.dtype.itemsize for dot in self.dots)
+        totals = (node for node in self.kernel.collectives if node in self.dots or self.main.axes <= node.axes)
+        return sum(_elements(total, schedule) * total.dtype.itemsize for total in totals)
 
     def _per_thread(self, schedule: Schedule) -> int:
         return schedule.block(self.rows) * schedule.block(self.columns) // (32 * schedule.num_warps)
 
     def _pieces(self, schedule: Schedule, runs: int) -> int:
         """Enough that what follows the product finds room in registers beside the accumulators."""
-        along_columns = any(node.axis == self.columns for node in self.kernel.collectives)
-        if along_columns or len(schedule.blocks) != 3 or self._trips(schedule, runs) == 1:
+        # Only the products' own totals can be cut into pieces, and not a sum of one side's rows that shares their loop.
+        others = (node for node in self.kernel.collectives if node not in self.dots)
+        needs_whole = any(node.axis in (self.columns, self.depth) for node in others)
+        if needs_whole or self.has_other_loops or len(schedule.blocks) != 3 or self._trips(schedule, runs) == 1:
             return 1
         is_light = runs > 1 or (self.epilogue_ops <= 12 and len(self.epilogue_accesses) <= 1)
         pieces = max(self._per_thread(schedule) // (64 if is_light else 32), 1)
@@ -268,7 +272,8 @@ class _Product:
 
     def _runs(self, schedule: Schedule) -> list[int]:
         """Into how many runs the sum might be split, so as to fill the machine once or twice over."""
-        if self.spread or self.depth not in self.structure.splittable:
+        is_only_sum = all(dot.axis == self.depth for dot in self.dots)  # the kernel that combines runs takes no product
+        if self.spread or not is_only_sum or self.depth not in self.structure.splittable:
             return [1]
         fills = (times * self.target.units // schedule.programs for times in (1, 2, 3))
         return sorted({1, *(max(min(runs, schedule.count(self.depth) // 4), 1) for runs in fills)})
@@ -296,7 +301,8 @@ class _Product:
     def _persistent(self, base: Schedule, runs: int, stage_bytes: int) -> Schedule | None:
         """The next tile's operands load while this one is finished, so the epilogue needs room of its own."""
         others = (node for node in self.kernel.collectives if node is not self.main and node.axis != self.spread)
-        if any(others) or len(base.blocks) != 3:  # Triton no longer overlaps the products if there are several
+        # Triton no longer overlaps the products if there are several.
+        if any(others) or self.has_other_loops or len(base.blocks) != 3:
             return None
         pieces = max(base.pieces, 2) if base.block(self.columns) >= 128 and self.spread != self.columns else 1
         room = base.block(self.rows) * base.block(self.columns) // pieces * max(2, self._epilogue_bytes(runs))

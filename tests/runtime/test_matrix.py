@@ -13,6 +13,7 @@ import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import build, generate
 from hlo.frontends.tracing import trace_to_hlo
+from hlo.passes import pipeline
 from hlo.passes.options import H100, Options
 
 CANDIDATES = 12  # the last ones have tiles so small that the interpreter would take long
@@ -36,6 +37,18 @@ PROGRAMS = {
         d = f32[520,136] dot(a, b), {DOT}
         s = f32[136] reduce(d, zero), dimensions={{0}}, to_apply=add
         ROOT t = (f32[520,136], f32[136]) tuple(d, s)""",
+    "beside a product of rank four": f"""
+        a = bf16[260,136] parameter(0)  b = bf16[136,264] parameter(1)
+        c = bf16[260,4] parameter(2)  d = bf16[4,264] parameter(3)
+        e = f32[260,264] dot(a, b), {DOT}
+        f = f32[260,264] dot(c, d), {DOT}
+        ROOT g = f32[260,264] add(e, f)""",
+    "squared distances": """
+        a = f32[260,72] parameter(0)  b = f32[264,72] parameter(1)  zero = f32[] constant(0)
+        lengths = f32[260] reduce(multiply(a, a), zero), dimensions={1}, to_apply=add
+        rows = f32[260,264] broadcast(lengths), dimensions={0}
+        d = f32[260,264] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={1}
+        ROOT e = f32[260,264] subtract(rows, d)""",
     "long sum, transposed": """
         a = bf16[1100,72] parameter(0)  b = bf16[1100,128] parameter(1)
         ROOT d = f32[72,128]{0,1} dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}""",
@@ -99,6 +112,18 @@ def assert_exact_on_small_integers(module, compiled):
 def test_each_style_of_kernel(name, backend, monkeypatch):
     module = parse(name)
     assert_exact_on_small_integers(module, executables(module, backend, monkeypatch))
+
+
+def test_every_candidate_can_be_written_for_two_sums_of_different_lengths():
+    module = hlo.parse(f"""
+        a = bf16[128,8192] parameter(0)  b = bf16[8192,128] parameter(1)
+        c = bf16[128,64] parameter(2)  d = bf16[64,128] parameter(3)
+        e = f32[128,128] dot(a, b), {DOT}
+        f = f32[128,128] dot(c, d), {DOT}
+        ROOT g = f32[128,128] add(e, f)""")
+    pipeline.optimize(module, Options())
+    for code in generate.candidates(module.entry.root, Options()):
+        assert code.calls[-1].code.source.count("tl.dot") == 2
 
 
 def test_a_total_of_long_column_sums_fills_the_machine():
