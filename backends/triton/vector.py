@@ -36,7 +36,10 @@ def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
     own = [axis for axis in structure.parallel if all(axis not in vector.axes for vector in vectors)]
     if not own:
         return None
-    return matrices, main.axis, max(own, key=lambda axis: (contiguous_run(matrices[0], axis), axis.size))
+    across = max(own, key=lambda axis: (contiguous_run(matrices[0], axis), axis.size))
+    if all(contiguous_run(matrices[0], axis) == 1 for axis in (main.axis, across)):  # as in a depthwise convolution
+        return None
+    return matrices, main.axis, across
 
 
 def applies(kernel: Kernel) -> bool:

@@ -13,6 +13,7 @@ import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import build, generate
 from hlo.frontends.tracing import trace_to_hlo
+from hlo.kernel.lower import lower_fusion
 from hlo.passes import pipeline
 from hlo.passes.options import H100, Options
 
@@ -137,6 +138,19 @@ def test_a_total_of_long_column_sums_fills_the_machine():
     executable = compile_module(module, "triton-interpreter")
     assert executable.program.codes[0].programs > 32
     assert_exact_on_small_integers(module, [executable])
+
+
+def test_matrices_that_are_interleaved_in_memory_are_read_across_their_batch():
+    module = hlo.parse("""
+        a = f32[2000,9,64] parameter(0)  b = f32[2000,64] parameter(1)
+        ROOT d = f32[64,9] dot(a, b), lhs_batch_dims={2}, rhs_batch_dims={1},
+            lhs_contracting_dims={0}, rhs_contracting_dims={0}""")
+    optimized = module.clone()
+    pipeline.optimize(optimized, Options())
+    kernel = lower_fusion(optimized.entry.root)
+    (batch,) = (axis for axis in kernel.axes if axis.size == 64)
+    assert next(generate._plans(kernel, Options())).stages[0].schedule.block(batch) >= 16
+    assert_exact_on_small_integers(module, [compile_module(module, "triton-interpreter")])
 
 
 def test_a_large_product_is_persistent_and_overlapped_without_spills():
