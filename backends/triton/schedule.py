@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from hlo.indexing import Division, Var
 from hlo.kernel.accesses import contiguous_run, traffic
-from hlo.kernel.ir import Indirect, Kernel, Load, Store
+from hlo.kernel.ir import Indirect, Kernel, Load, Reduce, Store
 from hlo.kernel.ordered import Sort
 from hlo.kernel.structure import Structure, analyse, downstream, points, work
-from hlo.kernel.transform import cut, split
+from hlo.kernel.transform import cut, first_pass, scratch_end, split
 from hlo.passes.options import Target
 
 _POINTWISE_TILE = 1024  # eight elements a thread
@@ -28,6 +28,7 @@ _ROW_FOR_ONE_THREAD = 8
 _MANY_RESULTS = 1 << 19  # enough to keep every multiprocessor's loads in flight
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one program, past which a second launch costs less than the wait
+_WORTH_A_LAUNCH_A_PASS = 1 << 18  # elements for one program, if seven eighths of the machine stand idle
 _WORTH_TUNING = 1 << 25  # bytes; the tile of a smaller kernel matters less than the time to compile another
 
 
@@ -68,7 +69,7 @@ class Stage(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """One way to run a kernel: a launch, or two where a reduction is split."""
+    """One way to run a kernel: a launch, or more where reductions are split."""
 
     stages: tuple[Stage, ...]
     scratch_bytes: int = 0
@@ -95,11 +96,30 @@ def plans(kernel: Kernel, target: Target, *, packed: bool = False) -> Iterator[P
     if has_short_sums(kernel, structure):
         yield Plan((_pointwise(kernel, target, structure.parallel),))
     first, *others = _choices(kernel, structure)
-    yield _reduction(kernel, structure, target, first, packed=packed)
+    plan = _reduction(kernel, structure, target, first, packed=packed)
+    if not packed and _has_few_long_passes(plan, structure, target):
+        yield _pass_by_pass(kernel, target)
+    yield plan
     if sum(map(traffic, kernel.accesses)) >= _WORTH_TUNING:
         if not structure.resident and points(structure.sequential) <= _ROW_FOR_ONE_THREAD:
             yield Plan((_pointwise(kernel, target, structure.parallel),))
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
+
+
+def _has_few_long_passes(plan: Plan, structure: Structure, target: Target) -> bool:
+    """Whether a few programs each go along one long axis several times, as for a batch norm with its channels minor."""
+    kernel, schedule = plan.stages[0]
+    if structure.splittable or len(structure.sequential) != 1 or 8 * schedule.programs > target.units:
+        return False
+    is_plain = all(isinstance(node, Reduce) and len(node.operands) == 1 for node in kernel.collectives)
+    return is_plain and max(map(work, kernel.collectives)) > _WORTH_A_LAUNCH_A_PASS * schedule.programs
+
+
+def _pass_by_pass(kernel: Kernel, target: Target) -> Plan:
+    """With a launch for each pass, every one of them can be split."""
+    parts = first_pass(kernel, kernel.collectives[0].axis)
+    first, rest = (next(plans(part, target)) for part in parts)
+    return Plan((*first.stages, *rest.stages), max(scratch_end(parts[0]), first.scratch_bytes, rest.scratch_bytes))
 
 
 def split_plan(kernel: Kernel, axis: Var, length: int, schedule: Schedule, target: Target) -> Plan:

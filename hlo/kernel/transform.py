@@ -48,6 +48,21 @@ def through_scratch(
     return Kernel.over(kernel.axes, [store]), Kernel.over(kernel.axes, rest)
 
 
+def first_pass(kernel: Kernel, axis: Var) -> tuple[Kernel, Kernel]:
+    """A kernel that stores in scratch the reductions along `axis` that wait for no other, and one for the rest."""
+    along = [node for node in kernel.collectives if isinstance(node, Reduce) and node.axis == axis]
+    graph, later, offset = Graph(), downstream(kernel, along), scratch_end(kernel)
+    stores, loads = [], dict[Node, Node]()
+    for total in (node for node in along if node not in later):
+        axes = [free for free in kernel.axes if free in total.axes]
+        place = linearize([free.expr for free in axes], [free.size for free in axes])
+        buffer = Buffer("scratch", offset, total.dtype, points(axes))
+        offset = _end(buffer)
+        stores.append(graph.make(Store, total.dtype, buffer, place, (), total, None))
+        loads[total] = graph.load(buffer, place, ())
+    return Kernel.over(kernel.axes, stores), Kernel.over(kernel.axes, graph.rebuild(kernel.stores, {}, loads))
+
+
 def split(kernel: Kernel, axis: Var, length: int) -> tuple[Kernel, Kernel, int]:
     """A kernel that reduces runs of `length` along a splittable axis into scratch, one that combines those partial
     results and does the rest, and the bytes of scratch."""

@@ -11,7 +11,7 @@ import scipy.special
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.backends.triton import build, generate
+from hlo.backends.triton import build, generate, schedule
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.kernel.lower import lower_fusion
 from hlo.passes import pipeline
@@ -138,6 +138,30 @@ def test_a_total_of_long_column_sums_fills_the_machine():
     executable = compile_module(module, "triton-interpreter")
     assert executable.program.codes[0].programs > 32
     assert_exact_on_small_integers(module, [executable])
+
+
+def test_a_batch_norm_whose_channels_become_minor_fills_the_machine():
+    def layer(x, w):
+        y = jax.lax.conv(x, w, (1, 1), "SAME")
+        return (y - y.mean((0, 2, 3), keepdims=True)) / y.std((0, 2, 3), keepdims=True)
+
+    shapes = (jax.ShapeDtypeStruct(dims, np.float32) for dims in ((32, 48, 35, 35), (48, 48, 3, 3)))
+    module = hlo.parse(trace_to_hlo(layer, *shapes))
+    codes = compile_module(module, "triton", Options(mode="fast-compile")).program.codes
+    assert sum(code.programs > 32 for code in codes if "convolution" not in code.name) >= 2
+
+
+def test_passes_along_one_axis_in_a_launch_each(monkeypatch):
+    def passes(a):
+        peak, total = a.max(0), a.sum(0)
+        return total, a - (a * peak).sum(0)
+
+    module = hlo.parse(trace_to_hlo(passes, jax.ShapeDtypeStruct((300, 24), np.float32)))
+    whole = compile_module(module, "triton-interpreter")
+    monkeypatch.setattr(schedule, "_WORTH_A_LAUNCH_A_PASS", 0)
+    apart = compile_module(module, "triton-interpreter")
+    assert (len(whole.program.steps), len(apart.program.steps)) == (1, 3)
+    assert_exact_on_small_integers(module, [whole, apart])
 
 
 def test_matrices_that_are_interleaved_in_memory_are_read_across_their_batch():
