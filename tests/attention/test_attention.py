@@ -79,7 +79,9 @@ def test_scores_that_grow_along_the_keys_at_every_rate(dtype, backend):
     )
     positions = jnp.zeros((384, 64)).at[:, 0].set(jnp.linspace(0, 2, 384))
     args = [x.astype(dtype) for x in (rates, positions, 1 + jax.random.uniform(jax.random.key(0), (384, 64)))]
-    assert "SCALED" in "".join(kernel.code for kernel in hlo.explain(attend, backend="triton")(*args).kernels)
-    got = np.asarray(hlo.hlo_jit(attend, backend=backend)(*args), np.float64)
+    assert "SCALED" in "".join(
+        kernel.code for kernel in hlo.explain(attend, backend="triton", mode="fast-compile")(*args).kernels
+    )
+    got = np.asarray(hlo.hlo_jit(attend, backend=backend, mode="fast-compile")(*args), np.float64)
     rates, positions, values = (np.asarray(x, np.float64) for x in args)
     np.testing.assert_allclose(got, softmax(rates @ positions.T, axis=1) @ values, rtol=float(jnp.finfo(dtype).eps))
