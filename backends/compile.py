@@ -16,6 +16,7 @@ from hlo.passes import pipeline
 from hlo.passes.fuel import Fuel
 from hlo.passes.manager import Observer
 from hlo.passes.options import Options
+from hlo.text.metadata import without_locations
 from hlo.text.printer import unique_names
 
 KERNEL_BACKENDS = ("triton", "triton-interpreter", "cpu")
@@ -67,22 +68,36 @@ def _compile(module: Module, backend: str, options: Options, optimize: bool, obs
 def compile_text(
     text: str, backend: str = "auto", options: Options | None = None, aliases: tuple[Alias, ...] = ()
 ) -> Executable:
-    """Compile through the disk cache. An executable that is found there is neither parsed nor optimised again."""
+    """Compile through the disk cache. An executable that is found there is neither parsed nor optimised again.
+
+    Source locations are no part of its key: they change with any edit, and with what JAX happened to trace earlier.
+    """
     from hlo.backends import serialize
 
     backend = resolve_backend(backend)
     options = options_for(backend, options or Options())
-    name = cache.key(serialize.release(), backend, repr(options), _machine(backend), repr(aliases), text)
+    source, settings = Source(text, aliases), (backend, repr(options), _machine(backend), repr(aliases))
+    name = cache.key(serialize.release(), *settings, without_locations(text))
     stored = cache.read("executable", name) if options.fuel is None and not is_dumping() else None
     if stored and (restored := serialize.restore(stored, options)):
-        return restored
-    source = Source(text, aliases)
+        return restored if restored.source == source else _relocated(restored, source)
     module = source.module()
     with saving_reproducer(source.module, backend, options):
         executable = compile_in_place(module, backend, options)
     executable.source = source
     if options.fuel is None:
         cache.write("executable", name, serialize.to_bytes(executable, machine_code=False))
+    return executable
+
+
+def _relocated(stored: Executable, source: Source) -> Executable:
+    """The same program. Its optimised module, which a report reads locations from, is made again if that is wanted."""
+
+    def module() -> Module:
+        return compile_in_place(source.module(), stored.backend, stored.options).module
+
+    executable = Executable(module, stored.signature, stored.backend, stored.options, stored.program)
+    executable.source = source
     return executable
 
 

@@ -55,11 +55,16 @@ class Executable:
     """Call it with one array for each array among the entry's parameters; it returns a flat list of arrays.
 
     Arrays are in logical order on both sides, whatever layouts the module states, and arguments are never changed.
-    Nothing is loaded until the first call. `module` may be given as its text, which is then parsed only if needed.
+    Nothing is loaded until the first call. `module` may be given as text or a function, which is used only if needed.
     """
 
     def __init__(
-        self, module: Module | str, signature: Signature, backend: str, options: Options, program: Program | None = None
+        self,
+        module: Module | str | Callable[[], Module],
+        signature: Signature,
+        backend: str,
+        options: Options,
+        program: Program | None = None,
     ) -> None:
         self._module = module
         self.signature = signature
@@ -73,12 +78,14 @@ class Executable:
         """The optimised module."""
         if isinstance(self._module, str):
             self._module = parse(self._module)
+        elif callable(self._module):
+            self._module = self._module()
         return self._module
 
     @property
     def text(self) -> str:
         """The optimised module as HLO text."""
-        return str(self._module)
+        return self._module if isinstance(self._module, str) else str(self.module)
 
     def __call__(self, *arguments: Any) -> list[Array]:
         arrays = list(_flatten(arguments))

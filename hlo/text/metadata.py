@@ -11,10 +11,17 @@ from hlo.text.cursor import INTEGER, NAME, STRING, Cursor, quote, token, unquote
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
-_TABLE = token(r"(FileNames|FunctionNames|FileLocations|StackFrames)\b")
+_TABLE_NAME = "(FileNames|FunctionNames|FileLocations|StackFrames)"
+_TABLE = token(rf"{_TABLE_NAME}\b")
 _ROW = token(f"({INTEGER})")
 _RECORD = token(rf'\{{((?:[^"{{}}]++|{STRING}|\{{(?:[^"{{}}]++|{STRING})*+\}})*+)\}}')
 _FIELD = re.compile(rf"({NAME})(?:\s*+=\s*+(?:({STRING})|({INTEGER})))?|{STRING}")
+_PRINTED = re.compile(rf', metadata=\{{(?:[^"{{}}]++|{STRING})*+\}}|^{_TABLE_NAME}\n(?:\d+ .*\n)*+', re.MULTILINE)
+
+
+def without_locations(text: str) -> str:
+    """Text as XLA prints it, less what says only where each instruction came from."""
+    return _PRINTED.sub("", text)
 
 
 class MetadataReader:

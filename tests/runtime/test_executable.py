@@ -11,7 +11,9 @@ from hlo.backends.executable import Source
 from hlo.backends.launcher import vendor
 from hlo.backends.program import Launch, MatmulCode, Matrix
 from hlo.errors import ArgumentError, LimitError
+from hlo.frontends.tracing import trace_to_hlo
 from hlo.ir import Alias
+from hlo.passes import pipeline
 from hlo.passes.options import Options
 from hlo.text.parser import parse
 
@@ -100,6 +102,20 @@ def test_a_warm_start_compiles_nothing(empty_cache, forbid_compiling):
     assert warm.program == cold.program and warm.program.aliases == ((0, 0),)
     assert str(warm.module) == str(cold.module)
     assert_right(warm)
+
+
+def test_moved_source_lines_compile_nothing_and_are_still_reported(empty_cache, monkeypatch):
+    def traced(blank_lines):
+        function = eval(compile("\n" * blank_lines + "(lambda x: x * x + 1)", "model.py", "eval"))
+        return trace_to_hlo(function, np.float32([1, 2]))
+
+    first = compile_text(traced(0), "cpu")
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "optimize", lambda *_: pytest.fail("it ran the passes again"))
+        moved = compile_text(traced(6), "cpu")
+        np.testing.assert_array_equal(moved(np.float32([1, 2]))[0], [2, 5])
+    assert [e.module.entry.root.metadata.source.line for e in (first, moved)] == [1, 7]
+    assert moved.program.steps[0].instruction == moved.module.entry.root.name
 
 
 def test_the_cache_tells_options_and_aliases_apart(empty_cache):
