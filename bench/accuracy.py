@@ -12,7 +12,7 @@ from bench import extra, workloads
 from bench.workloads import Workload
 
 # XLA can take minutes to tune products at full precision, and the reference runs only once.
-_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 def compiler_of_reference(name: str, workload: Workload) -> tuple[Callable[[], Callable[..., Any]], Any]:

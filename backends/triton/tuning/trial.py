@@ -157,7 +157,7 @@ class Trial:
         """For each candidate, whether it agrees and whether it has NaNs."""
         error, norm, unlike, nans = np.moveaxis(figures.reshape(len(self._candidates), -1, _FIGURES), -1, 0)
         agrees = (error <= _TOLERANCE**2 * norm) & (unlike == 0)
-        return list(zip(agrees.all(axis=1).tolist(), nans.any(axis=1).tolist()))
+        return [(bool(agreeing.all()), bool(counts.any())) for agreeing, counts in zip(agrees, nans)]
 
     def _checks(self) -> Iterator[Launch]:
         for seed, copies in enumerate(self._operands):
