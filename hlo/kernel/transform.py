@@ -48,6 +48,13 @@ def through_scratch(
     return Kernel.over(kernel.axes, [store]), Kernel.over(kernel.axes, rest)
 
 
+def _spill(graph: Graph, value: Node, axes: Sequence[Var], offset: int) -> tuple[Store, Node, int]:
+    """A store of the value in scratch at `offset`, the load that reads it back, and the next free offset."""
+    buffer = Buffer("scratch", offset, value.dtype, points(axes))
+    place = linearize([axis.expr for axis in axes], [axis.size for axis in axes])
+    return graph.make(Store, value.dtype, buffer, place, (), value, None), graph.load(buffer, place, ()), _end(buffer)
+
+
 def first_pass(kernel: Kernel, axis: Var) -> tuple[Kernel, Kernel]:
     """A kernel that stores in scratch the reductions along `axis` that wait for no other, and one for the rest."""
     along = [node for node in kernel.collectives if isinstance(node, Reduce) and node.axis == axis]
@@ -55,11 +62,8 @@ def first_pass(kernel: Kernel, axis: Var) -> tuple[Kernel, Kernel]:
     stores, loads = [], dict[Node, Node]()
     for total in (node for node in along if node not in later):
         axes = [free for free in kernel.axes if free in total.axes]
-        place = linearize([free.expr for free in axes], [free.size for free in axes])
-        buffer = Buffer("scratch", offset, total.dtype, points(axes))
-        offset = _end(buffer)
-        stores.append(graph.make(Store, total.dtype, buffer, place, (), total, None))
-        loads[total] = graph.load(buffer, place, ())
+        store, loads[total], offset = _spill(graph, total, axes, offset)
+        stores.append(store)
     return Kernel.over(kernel.axes, stores), Kernel.over(kernel.axes, graph.rebuild(kernel.stores, {}, loads))
 
 
@@ -75,12 +79,10 @@ def split(kernel: Kernel, axis: Var, length: int) -> tuple[Kernel, Kernel, int]:
     offset = scratch_end(kernel)
     for collective in along:
         axes = [part, *(free for free in kernel.axes if free in collective.axes)]
-        place = linearize([free.expr for free in axes], [free.size for free in axes])
         for value in results_of(graph, collective) if isinstance(collective, Reduce) else (collective,):
-            buffer = Buffer("scratch", offset, value.dtype, points(axes))
-            offset = _end(buffer)
-            first.append(graph.make(Store, value.dtype, buffer, place, (), value, None))
-            partials.setdefault(collective, []).append(graph.load(buffer, place, ()))
+            store, load, offset = _spill(graph, value, axes, offset)
+            first.append(store)
+            partials.setdefault(collective, []).append(load)
     totals: dict[Node, Node] = {}
     online = online_sums(kernel)
     for collective in along:

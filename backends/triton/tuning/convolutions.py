@@ -60,15 +60,16 @@ class _Steps:
         layer = as_layer(self._op)
         assert layer
         self._layer, self._builder = layer, Builder(self._body)
-        self._arrays = [(*self._op.operands, self._op)[role.array] for role in layer.roles]
-        self._padding, extras = _padding(layer, self._arrays, pads_channels=group_count(self._op) == 1)
-        self._shapes = [_stored_shape(*parts) for parts in zip(self._arrays, layer.roles, extras)]
+        arrays = [(*self._op.operands, self._op)[role.array] for role in layer.roles]
+        self._padding, extras = _padding(layer, arrays, pads_channels=group_count(self._op) == 1)
+        self._shapes = [_stored_shape(*parts) for parts in zip(arrays, layer.roles, extras)]
         self._scratch_bytes = 0
         self._before: list[_Placed] = []
         self._after: list[_Placed] = []
         sides = sorted(zip(layer.roles, extras, self._shapes), key=lambda side: side[0].array)
         refs = {side[0]: (self._read if side[0].array == RESULT else self._write)(*side) for side in sides}
         self._refs = [refs[role] for role in layer.roles]
+        self._pack, self._epilogue = self._calls(self._before, "pack"), self._calls(self._after, "epilogue")
 
     def code(self, choice: int) -> FusionCode:
         layer, start = self._layer, self._scratch_bytes
@@ -80,7 +81,7 @@ class _Steps:
         )
         window = layer.strides, layer.dilations, self._padding
         code = ConvolutionCode("cudnn_convolution", arguments, tuple(dims), *window, workspace, choice)
-        before, after = self._calls(self._before, "pack"), self._calls(self._after, "epilogue")
+        before, after = self._pack, self._epilogue
         calls = (*before.calls, Call(code, (*self._refs, Ref("scratch", start))), *after.calls)
         return FusionCode(calls, start + max(workspace, before.scratch_bytes, after.scratch_bytes))
 

@@ -10,6 +10,7 @@ from hlo.backends.triton.generate import plain_code
 from hlo.dtypes import DType
 from hlo.indexing import ZERO
 from hlo.ir import Instruction, post_order
+from hlo.kernel.accesses import is_tf32
 from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Store, reachable
 from hlo.kernel.lower import lower_fusion
 from hlo.kernel.naming import kernel_name
@@ -133,8 +134,7 @@ def as_library_call(kernel: Kernel, workspace: int = 0, choice: int = 0) -> Call
             *(Argument(x.dtype.name, written=x is store.buffer) for x in buffers),
             Argument("u8", written=True),
         )
-        tf32 = left.dtype.name == "f32" and dot.precision == "default"
-        adds = bool(total.bias), bool(total.addend)
+        tf32, adds = is_tf32(dot), (bool(total.bias), bool(total.addend))
         code = MatmulCode("cublas_matmul", arguments, (a, b, c), batches, tf32, _WORKSPACE_BYTES, choice, *adds)
         return Call(code, (*(Ref(x.role, x.number) for x in buffers), Ref("scratch", workspace)))
     return None
