@@ -16,7 +16,10 @@ from bench.trial import Plan, Row, Trial
 
 
 def run(names: Sequence[str], plan: Plan, jobs: int, patience: float) -> Iterator[Row]:
-    """Prepare `jobs` workloads at once, for at most `patience` seconds. Then measure them while the others wait."""
+    """Prepare `jobs` workloads at once, for at most `patience` seconds. Then measure them while the others wait.
+
+    None ends before all are measured: for a while after a process has gone, the driver slows the others' calls.
+    """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     lock = FileLock(os.environ.get("HLO_BENCH_LOCK") or Path(tempfile.gettempdir(), f"hlo-bench-{os.getuid()}.lock"))
     for first in range(0, len(names), jobs):
@@ -61,7 +64,6 @@ class _Worker:
         self._pipe.send(None)
         row = self._receive()
         assert row is not None
-        self.stop()
         return row
 
     def stop(self) -> None:
