@@ -11,6 +11,7 @@ from hlo.passes.expand.random_bits import expand_rng_bit_generator
 from hlo.passes.expand.scalar_computations import flatten_combiners, inline_maps
 from hlo.passes.expand.scan_op import expand_scan_op
 from hlo.passes.expand.scatter import expand_scatter
+from hlo.passes.expand.scatter_crowded import spread_crowded_scatters
 from hlo.passes.expand.select_and_scatter import expand_select_and_scatter
 from hlo.passes.expand.short_dots import expand_short_dots
 from hlo.passes.expand.short_reductions import expand_short_reductions
@@ -41,4 +42,5 @@ PASSES: dict[str, Pass] = {
     "topk-decomposer": expand_top_k,
     "reduce-window-rewriter": expand_cumulative,
     "scatter_expander": expand_scatter,
+    "scatter-spreader": spread_crowded_scatters,
 }

@@ -240,6 +240,13 @@ SCATTERS = {
         lambda x, i, u: _at("add")(x * 1j + 1, i, u + 2j), small(F32, 9), places(9, 30), small(F32, 30)
     ),
     "add_bytes": case(_at("add"), keys(np.uint8, 7), places(7, 60), keys(np.uint8, 60)),
+    "crowded": case(_at("add"), small(S32, 30), places(30, 70_000), small(S32, 70_000)),
+    "crowded_rows": case(lambda i, u: jax.ops.segment_sum(u, i, 9), places(9, 3000), small(F32, 3000, 24)),
+    "crowded_batched": case(jax.vmap(_at("max")), keys(F32, 3, 20), places(20, 3, 24_000), keys(F32, 3, 24_000)),
+    "crowded_points": case(_at("min", tuple), keys(S32, 5, 6), places(5, 2, 70_000), keys(S32, 70_000)),
+    "crowded_negative_zeros": case(
+        lambda i, u: jnp.full(30, -0.0).at[i].add(u), places(20, 70_000), small(F32, 70_000)
+    ),
     "subtract": case(_at("subtract"), small(F32, 7), places(7, 30), small(F32, 30)),
     "set_strict": case(_at("set"), small(F32, 9, 2), places(9, 30), keys(F32, 30, 2), strict=True),
     "maximum": case(_at("max"), keys(F32, 30), places(30, 60), keys(F32, 60)),
