@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 class Atom:
@@ -158,6 +159,18 @@ class Expr:
                 assert isinstance(atom, Var)
                 parts.append((values.get(atom) or atom.expr, coefficient))
         return weighted_sum(parts) + self.offset
+
+    def evaluate(self, values: Mapping[Var, Any]) -> Any:
+        """Its value, given integers or arrays of them."""
+        total = self.offset
+        for atom, coefficient in self.terms:
+            if isinstance(atom, Division):
+                base = atom.base.evaluate(values)
+                total = total + coefficient * (base % atom.divisor if atom.remainder else base // atom.divisor)
+            else:
+                assert isinstance(atom, Var)
+                total = total + coefficient * values[atom]
+        return total
 
     def divisions(self) -> list[Division]:
         """Every division in the expression, nested ones too."""

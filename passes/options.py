@@ -1,6 +1,6 @@
 """What a compilation is asked for, and the machine that it is for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from hlo.ir import Instruction
@@ -23,6 +23,17 @@ class Target:
     launch_seconds: float  # what one more kernel costs
     local_bytes: int  # shared memory for one program, or a core's own cache
     device: int | None = None  # the GPU of this machine that these figures are from, on which kernels can be tuned
+
+    def share(self, fraction: float) -> "Target":
+        """What one kernel has of the machine while others run beside it."""
+        units = max(round(fraction * self.units), 1)
+        return replace(
+            self,
+            units=units,
+            bytes_per_second=self.bytes_per_second * units / self.units,
+            ops_per_second=self.ops_per_second * units / self.units,
+            matrix_flops_per_second=self.matrix_flops_per_second * units / self.units,
+        )
 
 
 H100 = Target("gpu", 90, 132, 3.0e12, 3.0e13, 7.0e14, 2.0e-6, 227 * 1024)

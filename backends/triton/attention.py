@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from hlo.backends.triton import tensor_maps
+from hlo.backends.triton.repacking import after_copies, repack
 from hlo.backends.triton.schedule import Plan, Schedule, Stage, ceil_power, split_plan
 from hlo.indexing import Var
-from hlo.kernel.ir import Condition, Dot, Kernel, Load
+from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32
+from hlo.kernel.ir import Condition, Dot, Kernel, Load, Node
 from hlo.kernel.structure import analyse, downstream
 from hlo.kernel.transform import cut
 from hlo.passes.options import Target
 
 _WIDEST_HEAD = 256  # a wider one is looped over
 _SHORTEST_TILED = 64
+_WORTH_COPYING = 192  # rows that share the keys
 _SHORTEST_RUN = 128  # of columns, in a split
 
 
@@ -28,15 +32,18 @@ class _Tile(NamedTuple):
     together: int = 1  # programs on a multiprocessor that a split of the columns aims for
 
 
-# By the number of products in the loop, then for heads of up to 64 and of up to 128. On an H100, several small
-# programs on a multiprocessor beat one large one, as one's softmax overlaps another's products.
+# By the number of products in the loop, then for heads of up to 64, 128 and 256 16-bit floats. On an H100, several
+# small programs on a multiprocessor beat one large one, as one's softmax overlaps another's products.
 _TILES = {
     (2, 64): (_Tile(64, 64, 4, 3, True), _Tile(64, 64, 4, 3), _Tile(64, 128, 4, 2, True), _Tile(128, 64, 4, 3, True)),
     (2, 128): (_Tile(64, 64, 4, 3, True), _Tile(128, 64, 4, 2), _Tile(64, 64, 4, 3)),
+    (2, 256): (_Tile(128, 64, 8, 2), _Tile(64, 32, 4, 2), _Tile(128, 32, 8, 3), _Tile(64, 64, 4, 2)),
     (3, 64): (_Tile(64, 64, 4, 3, True), _Tile(64, 64, 4, 3), _Tile(64, 32, 4, 3, True)),
     (3, 128): (_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 3, True), _Tile(64, 32, 4, 3, True), _Tile(128, 64, 8, 3)),
+    (3, 256): (_Tile(64, 32, 4, 3), _Tile(128, 16, 8, 3), _Tile(64, 32, 4, 2)),
     (4, 64): (_Tile(64, 64, 4, 3), _Tile(64, 64, 4, 3, True), _Tile(64, 32, 4, 4, True), _Tile(64, 32, 4, 4)),
     (4, 128): (_Tile(64, 32, 4, 3), _Tile(128, 64, 8, 3), _Tile(64, 64, 4, 2)),
+    (4, 256): (_Tile(64, 32, 4, 2), _Tile(64, 16, 4, 3), _Tile(64, 32, 8, 2)),
 }
 # So few rows, as in decoding, only stream the keys. That takes many programs, or else many tiles in flight for each.
 _FEW_ROWS = 16
@@ -56,6 +63,30 @@ def applies(kernel: Kernel) -> bool:
 def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
     """Ways to run the kernel, the likeliest first."""
     kernel = _with_plain_rows(kernel)
+    copies, repacked = _with_sums_minor(kernel)
+    forms: list[Iterable[Plan]] = [_plans(kernel, target)]
+    if copies:
+        is_first = _score_axes(kernel)[0].size >= _WORTH_COPYING
+        forms.insert(0 if is_first else 1, (after_copies(copies, plan, target) for plan in _plans(repacked, target)))
+    return filter(None, chain.from_iterable(zip_longest(*forms)))
+
+
+def _with_sums_minor(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
+    """Copies of the TF32 operands that each program would turn on every trip, and the kernel that reads them."""
+    copies: list[Kernel] = []
+    rows, columns = _score_axes(kernel)
+    while rows.size > _FEW_ROWS:
+        dots = (node for node in kernel.collectives if isinstance(node, Dot) and is_tf32(node) and node.axis == columns)
+        sides = ((dot, side) for dot in dots for side in dot.inputs if isinstance(side, Load) and rows not in side.axes)
+        turned = next(((dot, side) for dot, side in sides if contiguous_run(side, columns) == 1), None)
+        if turned is None:
+            break
+        copy, kernel = repack(kernel, *turned, for_all=False)
+        copies.append(copy)
+    return copies, kernel
+
+
+def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
     dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     structure, (rows, columns) = analyse(kernel), _score_axes(kernel)
     others = [axis for axis in kernel.axes if axis not in (rows, columns)]
@@ -147,6 +178,14 @@ def _shared_bytes(kernel: Kernel, schedule: Schedule, columns: Var) -> int:
         size = math.prod(map(schedule.block, node.axes)) * node.dtype.itemsize
         if isinstance(node, Load) and (columns in node.axes or node in sides):
             total += size * (schedule.num_stages if columns in node.axes else 1)
-        if node in sides and node.dtype.bits != 16:  # other types are laid out anew first
-            total += size * 2
+        if node in sides and node.dtype.bits != 16 and not _is_ready(kernel, schedule, node):  # it is laid out anew
+            total += size * (2 if isinstance(node, Load) else 1)
     return total + 1024
+
+
+def _is_ready(kernel: Kernel, schedule: Schedule, side: Node) -> bool:
+    """Whether the copy engine delivers a TF32 operand just as the matrix units take it."""
+    if not (schedule.tma and isinstance(side, Load) and only_feeds_tf32(kernel, side)):
+        return False
+    is_minor = all(contiguous_run(side, dot.axis) > 1 for dot in kernel.collectives if side in dot.inputs)
+    return is_minor and tensor_maps.tensor_map(side, schedule) is not None

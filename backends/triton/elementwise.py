@@ -346,6 +346,7 @@ _ON_PRED: dict[str, _Rule] = {
 }
 
 _APPROXIMATE: dict[str, _Rule] = {
+    "divide": lambda op, x, y: f"{x} * {special_unit('rcp.approx.ftz', y)}",
     "erf": _approximate_erf,
     "exp2": lambda op, x: special_unit("ex2.approx.ftz", x),
     "exponential": lambda op, x: special_unit("ex2.approx.ftz", f"{x} * {log2(e)}"),

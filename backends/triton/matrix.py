@@ -11,15 +11,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlo.backends.triton import tensor_maps
-from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_power, split_plan
-from hlo.backends.triton.schedule import plans as plain_plans
+from hlo.backends.triton.repacking import ROW_BYTES, VECTOR_BYTES, after_copies, repack
+from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_power, floor_power, split_plan
 from hlo.dtypes import F32
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32, traffic
-from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Store, reachable
-from hlo.kernel.structure import analyse, points, work
-from hlo.kernel.transform import scratch_end, through_scratch
+from hlo.kernel.structure import analyse, own_axes, points, work
 from hlo.ops import OPS
 from hlo.passes.options import Target
 
@@ -58,7 +56,7 @@ _SPARE_BYTES_PER_WARP = 8192  # of registers, beside the accumulators
 _REGISTER_BYTES = 256 * 1024  # of a multiprocessor
 _MOST_COSTLY_OPS = 128  # in one thread's epilogue; several times that takes minutes to compile
 _MOST_REPACKED = 4
-_VECTOR_BYTES, _ROW_BYTES = 16, 128  # a thread's widest load, and a cache line
+_CACHED_PANEL_BYTES = 8 << 20
 _MOST_STAGES = 5
 _MOST_CANDIDATES = 24
 
@@ -75,14 +73,6 @@ class _Option(NamedTuple):
     schedule: Schedule
     runs: int  # how many programs share one sum
     product: _Product
-
-
-def own_axes(kernel: Kernel, dot: Dot) -> tuple[Var, Var]:
-    """The axis of each side that its tile runs along."""
-    left, right = (
-        [a for a in kernel.axes if a in x.axes and a not in y.axes] for x, y in (dot.inputs, dot.inputs[::-1])
-    )
-    return max(left, key=lambda axis: axis.size), max(right, key=lambda axis: axis.size)
 
 
 def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
@@ -115,18 +105,9 @@ def _repacked(product: _Product) -> Iterator[_Product]:
         if not slow or len(product.preparation) == _MOST_REPACKED:
             return
         side = min(slow, key=lambda side: points(side.axes))
-        order = sorted((axis for axis in product.kernel.axes if axis in side.axes), key=lambda a: a == product.depth)
-        spacing = _ROW_BYTES if product.depth.size * side.dtype.itemsize > 4 * _ROW_BYTES else _VECTOR_BYTES
-        copy, rest = through_scratch(product.kernel, side, order, spacing // side.dtype.itemsize)
-        copy = _rounded_to_tf32(copy) if is_tf32(product.main) else copy
+        copy, rest = repack(product.kernel, product.main, side, for_all=True)
         product = _Product(rest, product.target, (*product.preparation, copy))
         yield product
-
-
-def _rounded_to_tf32(copy: Kernel) -> Kernel:
-    (store,) = copy.stores
-    value = Graph().compute("reduce-precision", F32, store.value, exponent_bits=8, mantissa_bits=10)
-    return Kernel(copy.axes, (replace(store, value=value),))
 
 
 def _is_compact(side: Node) -> bool:
@@ -186,8 +167,7 @@ class _Product:
             own = split_plan(self.kernel, self.depth, length, schedule, self.target)
         else:
             own = Plan((Stage(self.kernel, schedule),))
-        copies = [stage for copy in self.preparation for stage in next(plain_plans(copy, self.target)).stages]
-        return Plan((*copies, *own.stages), max(own.scratch_bytes, scratch_end(self.kernel)), len(copies))
+        return after_copies(self.preparation, own, self.target)
 
     def last_resort(self) -> _Option:
         """Fits whatever the kernel loads."""
@@ -195,7 +175,8 @@ class _Product:
 
     def options(self, tile: Tile) -> Iterator[_Option]:
         turned = tuple(x for x in self.sides if isinstance(x, Load) and self.read_cost(x) == _THROUGH_REGISTERS)
-        base = Schedule(self._blocks(tile), self.structure.parallel, tile.warps, group=8, in_registers=turned)
+        base = Schedule(self._blocks(tile), self.structure.parallel, tile.warps, in_registers=turned)
+        base = replace(base, group=self._group(base))
         if self._accumulator_bytes(base) > tile.warps * _ACCUMULATOR_BYTES_PER_WARP // self._register_cost():
             return
         is_plain = self.main.left.dtype.bits == 16 and all(self.read_cost(side) == 1 for side in self.sides)
@@ -220,7 +201,7 @@ class _Product:
         size = side.dtype.itemsize
         along = [axis for axis in (self.depth, self.rows, self.columns) if contiguous_run(side, axis) > 1]
         steps = (side.address.offset, *(step for _, step in side.address.terms if abs(step) != 1))
-        if not along or any(step * size % _VECTOR_BYTES for step in steps):
+        if not along or any(step * size % VECTOR_BYTES for step in steps):
             return 2.2
         # The fastest units transpose only 16-bit operands on the way in.
         if size not in (1, 4) or self.main.precision == "highest" or self.depth in along:
@@ -241,6 +222,14 @@ class _Product:
             if all(axis not in dot.axes for dot in self.dots):
                 tiler.fill(axis)
         return tiler.blocks()
+
+    def _group(self, schedule: Schedule) -> int:
+        """The right side is read from memory once for each group of rows, whose left sides stay in the L2 cache.
+
+        Under sustained load those reads cost power, and so time, even where bandwidth is to spare (swiglu_mlp).
+        """
+        panel = schedule.block(self.rows) * self.depth.size * self.main.left.dtype.itemsize
+        return min(max(floor_power(_CACHED_PANEL_BYTES / panel), 8), 32)
 
     def _register_cost(self) -> int:
         """Products that do not run on the fastest units keep their operands in registers too."""
@@ -316,7 +305,7 @@ class _Product:
     def _waste(self, load: Load, schedule: Schedule) -> float:
         """How much longer a tile takes to read if its rows are shorter than a cache line."""
         run = max(min(contiguous_run(load, axis), schedule.block(axis)) for axis in load.axes) * load.dtype.itemsize
-        return 1.0 if run >= _ROW_BYTES else 1.35 if run >= _ROW_BYTES // 2 else 1.6
+        return 1.0 if run >= ROW_BYTES else 1.35 if run >= ROW_BYTES // 2 else 1.6
 
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
         target, tile = self.target, schedule.block(self.rows) * schedule.block(self.columns)

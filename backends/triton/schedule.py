@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -19,10 +20,14 @@ _POINTWISE_TILE = 1024  # eight elements a thread
 _PROGRAM_BYTES = 8192  # an H100 starts one program in 1.2 ns, so a light one must move this much to keep up
 _LIGHT_NODES = 24
 _STORES_AT_FULL_TILE = 4  # stores come last, so all their values are in registers at once
+_ACCESSES_AT_FULL_TILE = 32  # and the assembler starts all loads early
 _MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
 _REDUCTION_TILE = 4096
 _LONGEST_RESIDENT_ROW = 16384
 _SORTED_PER_WARP = 1024
+_LARGE_OUTER_PRODUCT = 1 << 23  # elements
+_LEAST_SHARING = 16  # uses of each element of an outer product's factor
+_MOST_PROGRAMS = 1 << 14  # that a split makes; more would only take longer to start
 _SHORT_SUM = 256
 _ROW_FOR_ONE_THREAD = 8
 _MANY_RESULTS = 1 << 19  # enough to keep every multiprocessor's loads in flight
@@ -89,6 +94,30 @@ def plans(kernel: Kernel, target: Target, *, packed: bool = False) -> Iterator[P
     if not kernel.collectives:
         yield Plan((_pointwise(kernel, target, kernel.axes),))
         return
+    if not packed and (factored := _as_outer_product(kernel)):
+        yield next(_reductions(factored, target, packed=False))
+    yield from _reductions(kernel, target, packed=packed)
+
+
+def _as_outer_product(kernel: Kernel) -> Kernel | None:
+    """The kernel with an axis cut in two, if some loads follow only its major part and others only its minor part."""
+    later = downstream(kernel, kernel.collectives)
+    if not all(isinstance(c, Reduce) and isinstance(c.combiner, str) and c not in later for c in kernel.collectives):
+        return None
+    main = max(kernel.collectives, key=work)
+    for axis in (axis for axis in reversed(kernel.axes) if axis in main.axes | {main.axis}):
+        loads = [load for load in kernel.accesses if isinstance(load, Load) and axis in load.axes]
+        if work(main) < _LARGE_OUTER_PRODUCT or any(
+            points(load.axes) < _LEAST_SHARING * load.buffer.size for load in loads
+        ):
+            continue
+        widths = {d.divisor for load in loads for d in load.address.divisions() if d.base.atom == axis}
+        if len(widths) == 1 and axis.size % (width := widths.pop()) == 0:
+            return cut(kernel, axis, [axis.size // width, width])[0]
+    return None
+
+
+def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Plan]:
     structure = analyse(kernel)
     if not packed and any(isinstance(node, Sort) for node in kernel.collectives):
         yield _sorting(kernel, structure, target)
@@ -184,9 +213,12 @@ def _snug(size: int, limit: int) -> int:
 def has_short_sums(kernel: Kernel, structure: Structure) -> bool:
     """Whether there are so many results, side by side in memory, that each thread had best make its own sums."""
     is_short = not structure.resident and points(structure.sequential) <= _SHORT_SUM
-    return (
-        is_short and points(structure.parallel) >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
-    )
+    results = points(structure.parallel) * max(Counter(store.buffer for store in kernel.stores).values())
+    return is_short and results >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
+
+
+def is_light(kernel: Kernel) -> bool:
+    return len(kernel.nodes) < _LIGHT_NODES
 
 
 def _pointwise(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
@@ -196,10 +228,10 @@ def _pointwise(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
         grid = kernel.axes
     fast = [axis for axis in fast_axes(kernel) if axis in grid][:2]
     moved = sum(map(traffic, kernel.accesses)) / points(grid)
-    is_light = len(kernel.nodes) < _LIGHT_NODES
-    full = 4 * _POINTWISE_TILE if len(fast) > 1 else ceil_power(int(_PROGRAM_BYTES / moved)) if is_light else 0
+    full = 4 * _POINTWISE_TILE if len(fast) > 1 else ceil_power(int(_PROGRAM_BYTES / moved)) if is_light(kernel) else 0
     full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
-    full //= ceil_power(-(-len(kernel.stores) // _STORES_AT_FULL_TILE))
+    crowding = len(kernel.stores) / _STORES_AT_FULL_TILE, len(kernel.accesses) / _ACCESSES_AT_FULL_TILE
+    full //= ceil_power(math.ceil(max(crowding)))
     budget = max(min(floor_power(points(grid) / target.units), full), 128)
     tiler = Tiler(kernel, budget)
     if len(fast) > 1:
@@ -215,7 +247,7 @@ def _pointwise(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
     for axis in reversed(grid):
         tiler.fill(axis)
     looped = [axis.size for axis in kernel.axes if axis not in grid]
-    most = _MOST_UNROLLED if len(looped) == 1 and is_light else 1
+    most = _MOST_UNROLLED if len(looped) == 1 and is_light(kernel) else 1
     unrolled = max(count for count in range(1, most + 1) if math.prod(looped) % count == 0)
     return Stage(kernel, Schedule(tiler.blocks(), grid, unrolled=unrolled, whole_tiles=bool(looped)))
 
@@ -300,7 +332,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Ch
     )  # runs that would fill the machine
     if outer:
         has_wide_partials = any(c.axis == outer and points(c.axes) > 16 for c in kernel.collectives)
-        trips = -(-schedule.count(outer) // (max(wanted, 1) if has_wide_partials else 1 << 14))
+        runs = wanted if has_wide_partials else _MOST_PROGRAMS // schedule.programs
+        trips = -(-schedule.count(outer) // max(runs, 1))
         return split_plan(kernel, outer, trips * schedule.block(outer), schedule, target)
     each = work(main) // schedule.programs
     if can_split and wanted * warps >= 32 and each > _WORTH_SPLITTING:

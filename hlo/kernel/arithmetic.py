@@ -40,9 +40,20 @@ def apply(graph: Graph, op: Instruction, operands: Sequence[Node], *, approximat
         return graph.compute(op.opcode, op.dtype, *operands)
     if attributes.get("order") == "TOTAL":  # widening may lose a NaN's sign
         return graph.compute(op.opcode, op.dtype, *operands, **attributes)
-    if approximate and op.opcode in _APPROXIMABLE:
+    if approximate and (op.opcode in _APPROXIMABLE or _ends_logistic(graph, op, operands)):
         attributes["approximate"] = True
     return graph.compute(op.opcode, F32 if is_narrow(op.dtype) else op.dtype, *map(graph.widen, operands), **attributes)
+
+
+def _ends_logistic(graph: Graph, op: Instruction, operands: Sequence[Node]) -> bool:
+    """Whether it is the division in `1 / (1 + exp(x))`, JAX's form of that function, with an approximate `exp`."""
+    if op.opcode != "divide" or not (isinstance(total := operands[1], Compute) and total.opcode == "add"):
+        return False
+    one = graph.constant(1, F32)
+    return graph.widen(operands[0]) is one and any(
+        a is one and isinstance(b, Compute) and b.opcode == "exponential" and b.attribute("approximate")
+        for a, b in (total.operands, total.operands[::-1])
+    )
 
 
 def rounded(lowering: Lowering, op: Instruction, value: Node) -> Node:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -23,6 +24,7 @@ from hlo.kernel.ir import (
     Load,
     Node,
     Reduce,
+    Store,
     axes_of,
 )
 
@@ -40,6 +42,18 @@ def index_type(low: int, high: int) -> DType:
 def tighten(guard: Iterable[Expr]) -> Guard:
     """Without repeats, and without the conditions that always hold."""
     return tuple(dict.fromkeys(expr for expr in guard if expr.low < 0))
+
+
+def _lowest_terms(expr: Expr) -> Expr:
+    """An expression with no common factor that is at least zero where this one is."""
+    factor = math.gcd(*(coefficient for _, coefficient in expr.terms)) or 1
+    return Expr(tuple((atom, coefficient // factor) for atom, coefficient in expr.terms), expr.offset // factor)
+
+
+def _canonical(guard: Guard) -> Guard:
+    """In lowest terms and in order, with only the tightest of bounds on the same sum."""
+    loosest_first = sorted(map(_lowest_terms, tighten(guard)), key=lambda expr: -expr.offset)
+    return tuple(sorted({expr.terms: expr for expr in loosest_first}.values(), key=str))
 
 
 class Graph:
@@ -159,6 +173,34 @@ class Graph:
         self, roots: Iterable[Node], axes: Mapping[Var, Expr], replacements: Mapping[Node, Node] | None = None
     ) -> list[Node]:
         """Copies of `roots` in this graph, with expressions in place of free axes and some nodes replaced."""
+        return self._copy(roots, axes, replacements, self.make)
+
+    def specialise(self, roots: Iterable[Node], axes: Mapping[Var, Expr]) -> list[Node]:
+        """Like `rebuild`, but what the new expressions decide is folded. An access that cannot happen becomes zero."""
+        return self._copy(roots, axes, None, self._folded)
+
+    def _folded(self, kind: type[Node], dtype: DType, *arguments: Any) -> Node:
+        if kind is Condition:
+            return self.condition(_lowest_terms(*arguments))
+        if kind is IndexValue:
+            return self.index_value(arguments[0], dtype)
+        if kind is Compute:
+            opcode, operands, attributes = arguments
+            return self.compute(opcode, dtype, *operands, **dict(attributes))
+        if kind in (Load, Store):
+            buffer, address, guard, *rest = arguments
+            if any(expr.high < 0 for expr in guard):
+                return self.constant(0, dtype)
+            return self.make(kind, dtype, buffer, address, _canonical(guard), *rest)
+        return self.make(kind, dtype, *arguments)
+
+    def _copy(
+        self,
+        roots: Iterable[Node],
+        axes: Mapping[Var, Expr],
+        replacements: Mapping[Node, Node] | None,
+        make: Callable[..., Node],
+    ) -> list[Node]:
         roots, values = list(roots), dict(axes)
         copies = dict(replacements or {})
 
@@ -176,7 +218,7 @@ class Graph:
                 for variable in sorted(part.variables, key=str) if isinstance(part, Expr) else ():
                     if isinstance(variable, Indirect):
                         values[variable] = self.indirect(copies[variable.node], variable.low, variable.high).expr
-            copies[node] = self.make(type(node), *map(copy, node.arguments()))
+            copies[node] = make(type(node), *map(copy, node.arguments()))
         return [copies[root] for root in roots]
 
 

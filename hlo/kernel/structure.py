@@ -46,6 +46,14 @@ def analyse(kernel: Kernel) -> Structure:
     return Structure(parallel, sequential, tuple(axis for axis in sequential if axis in resident), splittable)
 
 
+def own_axes(kernel: Kernel, dot: Dot) -> tuple[Var, Var]:
+    """The axis of each side that its tile runs along."""
+    left, right = (
+        [a for a in kernel.axes if a in x.axes and a not in y.axes] for x, y in (dot.inputs, dot.inputs[::-1])
+    )
+    return max(left, key=lambda axis: axis.size), max(right, key=lambda axis: axis.size)
+
+
 def separable_axes(kernel: Kernel) -> list[Var]:
     """The parallel axes along which programs would repeat only a small part of the collectives' work."""
     heaviest = max(map(work, kernel.collectives), default=0)

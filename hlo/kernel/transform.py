@@ -15,12 +15,19 @@ from hlo.kernel.structure import downstream, exponential_of, online_sums, points
 
 
 def cut(kernel: Kernel, axis: Var, sizes: Sequence[int]) -> tuple[Kernel, list[Var]]:
-    """Replace an axis that nothing reduces by several, major first, whose sizes multiply to its own."""
-    assert math.prod(sizes) == axis.size and all(collective.axis != axis for collective in kernel.collectives)
-    parts = [Var(f"{axis}_{number}", 0, size - 1) for number, size in enumerate(sizes)]
-    stores = Graph().rebuild(kernel.stores, {axis: linearize([part.expr for part in parts], sizes)})
+    """Replace an axis by several, major first, whose sizes multiply to its own.
+
+    Any collective along it must be a simple reduction that waits for no other.
+    """
+    assert math.prod(sizes) == axis.size
+    graph, parts = Graph(), [Var(f"{axis}_{number}", 0, size - 1) for number, size in enumerate(sizes)]
+    position = {axis: linearize([part.expr for part in parts], sizes)}
+    totals: dict[Node, Node] = {}
+    for node in (node for node in kernel.collectives if node.axis == axis):
+        assert isinstance(node, Reduce) and isinstance(node.combiner, str)
+        totals[node] = fold(graph, node.combiner, graph.rebuild(node.operands, position)[0], parts[::-1])
     axes = [new for old in kernel.axes for new in (parts if old == axis else [old])]
-    return Kernel.over(axes, stores, kernel.split), parts
+    return Kernel.over(axes, graph.rebuild(kernel.stores, position, totals), kernel.split), parts
 
 
 def scratch_end(kernel: Kernel) -> int:
@@ -33,18 +40,28 @@ def _end(buffer: Buffer) -> int:
 
 
 def through_scratch(
-    kernel: Kernel, node: Node, order: Sequence[Var], row_multiple: int = 1, dtype: DType | None = None
+    kernel: Kernel,
+    node: Node,
+    order: Sequence[Var],
+    row_multiple: int = 1,
+    dtype: DType | None = None,
+    user: Node | None = None,
 ) -> tuple[Kernel, Kernel]:
     """A kernel that stores the node's values in scratch, perhaps rounded, and one that does the rest from there.
 
-    `order` has the node's axes, major first. Rows are spaced to a multiple of `row_multiple` elements.
+    `order` has the node's axes, major first. Rows are spaced to a multiple of `row_multiple` elements. With
+    `user`, only that one reads the copy.
     """
     graph, sizes = Graph(), [axis.size for axis in order]
     sizes[-1] += -sizes[-1] % row_multiple
     buffer = Buffer("scratch", scratch_end(kernel), dtype or node.dtype, math.prod(sizes))
     place = linearize([axis.expr for axis in order], sizes)
     store = graph.make(Store, buffer.dtype, buffer, place, (), graph.convert(node, buffer.dtype), None)
-    rest = graph.rebuild(kernel.stores, {}, {node: graph.convert(graph.load(buffer, place, ()), node.dtype)})
+    replacements = {node: graph.convert(graph.load(buffer, place, ()), node.dtype)}
+    if user:
+        others = [source for source in user.inputs if source is not node]
+        replacements = {user: graph.rebuild([user], {}, dict(zip(others, graph.rebuild(others, {}))) | replacements)[0]}
+    rest = graph.rebuild(kernel.stores, {}, replacements)
     return Kernel.over(kernel.axes, [store]), Kernel.over(kernel.axes, rest)
 
 

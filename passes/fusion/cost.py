@@ -10,8 +10,9 @@ from hlo.dtypes import F32, F64
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
 from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store
+from hlo.kernel.jamming import jammed
 from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, downstream, points, work
+from hlo.kernel.structure import Structure, analyse, downstream, own_axes, points, work
 from hlo.ops import OPS
 from hlo.passes.fusion import host_cost
 from hlo.passes.options import Target
@@ -22,9 +23,11 @@ _CROSSING_POINTS = 1024  # a tile that holds both a whole row and another axis
 _RESIDENT_BESIDE_DOT = 256  # the widest accumulator
 _MOST_COLLECTIVES = 16
 _MOST_TO_COMPILE = 2500  # collectives times nodes; Triton's layout passes take seconds beyond that
+_SHORT_LOOP = 16384  # elements
 _DOT_TILE = 128
 _VALUES_PER_THREAD = 32  # a value that lacks a parallel axis is computed again for about this many results
 _DIVISION_OPS = 3
+_CACHED_LOAD_OPS = 3  # for an element that is read again, at an address that a tile cannot tell is the same
 _UNIT_BYTES_PER_SECOND = 80e9  # from the L2 cache
 # How much slower the matrix units run when an operand passes through registers on the left, and on the right.
 _COMPUTED_OPERAND = (1.35, 1.7)
@@ -36,6 +39,8 @@ def seconds(kernel: Kernel, target: Target) -> float:
         return host_cost.seconds(kernel, target, _bytes(kernel))
     if len(kernel.collectives) > _MOST_COLLECTIVES or len(kernel.collectives) * len(kernel.nodes) > _MOST_TO_COMPILE:
         raise Refusal("the kernel would take too long to compile")
+    if kernel.collectives:  # the back end unrolls others too, but no merge hangs on that
+        kernel = jammed(kernel)
     structure = analyse(kernel)
     dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.collectives):
@@ -61,8 +66,16 @@ def seconds(kernel: Kernel, target: Target) -> float:
         columns = 16 if any(contiguous_run(largest, axis) > 1 for axis in axes) else 1
         return spread_over(max(points(axes) / columns, 1)) + _rereading(kernel, axes)
 
-    split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in structure.splittable]
+    splittable = (axis for axis in structure.splittable if _shares_out_all(kernel, structure, axis))
+    split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
+
+
+def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:
+    """Whether a split along the axis leaves no other long loop, which every program would repeat in full."""
+    later = downstream(kernel, (node for node in kernel.collectives if node.axis == axis))
+    spaces = (node.axes | {node.axis} for node in kernel.collectives if node not in later)
+    return all(axis in space or points(space.difference(structure.parallel)) <= _SHORT_LOOP for space in spaces)
 
 
 def _rereading(kernel: Kernel, spread: set[Var]) -> float:
@@ -109,6 +122,8 @@ def _repeated_products(kernel: Kernel) -> int:
 def _ops(kernel: Kernel, structure: Structure, tile: int) -> float:
     """Simple ops, counting those that programs repeat."""
     total, divisions = 0.0, set()
+    has_dot = any(isinstance(node, Dot) for node in kernel.collectives)
+    summed = set() if has_dot else {node.axis for node in kernel.collectives}
     for node in kernel.nodes:
         if isinstance(node, Compute):
             each = OPS[node.opcode].flops
@@ -120,6 +135,8 @@ def _ops(kernel: Kernel, structure: Structure, tile: int) -> float:
             total += work(node) * (repeats * 16 - 15) * _passes(node)
         elif isinstance(node, (Load, Store)):
             divisions.update(node.address.divisions())
+            if not summed.isdisjoint(node.axes) and points(node.axes) > 2 * node.buffer.size:
+                total += _CACHED_LOAD_OPS * points(node.axes)
     return total + sum(points(division.variables) for division in divisions) * _DIVISION_OPS / 4
 
 
@@ -132,7 +149,9 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     if any(dot in after for dot in dots):
         raise Refusal("one matrix product would feed another")
     wide = [axis for axis in structure.sequential if any(axis in dot.axes for dot in dots)]
-    spread = next((axis for axis in wide if axis in structure.splittable and axis.size > _RESIDENT_BESIDE_DOT), None)
+    splittable = [axis for axis in structure.splittable if _shares_out_all(kernel, structure, axis)]
+    tiled = own_axes(kernel, max(dots, key=work))
+    spread = next((axis for axis in tiled if axis in splittable and axis.size > _RESIDENT_BESIDE_DOT), None)
     if points(axis for axis in wide if axis != spread) > _RESIDENT_BESIDE_DOT:
         raise Refusal("a row of the matrix product is too long to reduce in registers")
     if any(collective.keeps_axis for collective in kernel.collectives) or any(store.atomic for store in kernel.stores):
@@ -148,7 +167,7 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     epilogue = sum(traffic(access) for access in kernel.accesses if access not in operands) / target.bytes_per_second
     busy = matrix / target.matrix_flops_per_second + _ops(kernel, structure, _DOT_TILE) / target.ops_per_second
     programs = points(structure.parallel) * (spread.size if spread else 1) / (16 if wide and not spread else 1024)
-    can_split = any(dot.axis in structure.splittable for dot in dots) and not spread
+    can_split = len({dot.axis for dot in dots}) == 1 and dots[0].axis in splittable and not spread
     utilisation = 1 if can_split else min(1, max(programs, 1) / target.units)
     return target.launch_seconds * (2 if spread else 1) + max(memory, busy + epilogue / 2) / utilisation
 

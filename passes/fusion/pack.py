@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, post_order
+from hlo.kernel.products import contracted_dims
 from hlo.kernel.sharing import in_place_pairs
 from hlo.kernel.views import RULES as VIEWS
 from hlo.ops import ELEMENTWISE
@@ -21,6 +23,9 @@ _MAX_KINDS = 12  # different kernels in one launch, which compile one after the 
 _MAX_TEMPORARY_BYTES = 16 << 20  # the parts' arrays are all live at once
 _WORTH_DELAYING = 1 << 18  # bytes that may stay live so that a last step can wait for others
 _PLAIN = ELEMENTWISE | set(VIEWS) | {"parameter", "constant", "iota", "tuple", "get-tuple-element", "scatter"}
+_BESIDE_THIN_PRODUCTS = _PLAIN | {"dot", "reduce"}
+_FEW_ROWS = 32  # a product of more is not bound by reading its weights
+_MOST_PRODUCTS = 4  # in one launch; each has its own tiles to compile
 
 
 def pack(module: Module, options: Options) -> bool:
@@ -32,13 +37,15 @@ def pack(module: Module, options: Options) -> bool:
     for computation in scheduled_computations(module):
         levels: dict[int, list[Instruction]] = {}
         for op, level in _levels(computation, earlier).items():
-            if op.opcode == "fusion" and _is_small(op, limit):
+            if op.opcode == "fusion":
                 levels.setdefault(level, []).append(op)
-        for level in sorted(levels):
-            for batch in _batches(computation, levels[level]):
-                if len(batch) > 1 and options.allows("pack", batch[0]):
-                    _pack(computation, batch)
-                    changed = True
+        for _, fusions in sorted(levels.items()):
+            small = [fusion for fusion in fusions if _is_small(fusion, limit)]
+            for alike in (small, *_thin_products(fusions, limit / 2)):
+                for batch in _batches(computation, alike):
+                    if len(batch) > 1 and options.allows("pack", batch[0]):
+                        _pack(computation, batch)
+                        changed = True
     return changed
 
 
@@ -86,6 +93,25 @@ def _is_small(fusion: Instruction, limit: float) -> bool:
     elements = max(op.shape.size for op in (*computed, *updates))
     arrays = [*(operand.shape for operand in fusion.operands), *(shape for _, shape in fusion.shape.leaves())]
     return len(arrays) <= _MAX_ARRAYS // 2 and sum(min(s.size, elements) * s.dtype.itemsize for s in arrays) <= limit
+
+
+def _thin_products(fusions: Sequence[Instruction], limit: float) -> list[list[Instruction]]:
+    """Brief products of the same few rows with different weights, such as the queries, keys and values in decoding."""
+    groups: dict[frozenset[Instruction], list[Instruction]] = {}
+    for fusion in fusions:
+        body = fusion.attributes["calls"].instructions
+        dots = [op for op in body if op.opcode == "dot"]
+        if not dots or any(op.opcode not in _BESIDE_THIN_PRODUCTS for op in body):
+            continue
+        sides = [sorted(dot.operands, key=lambda side: side.shape.size) for dot in dots]
+        is_thin = all(
+            not dot.attributes.get("lhs_batch_dims") and rows.shape.size <= _FEW_ROWS * math.prod(contracted_dims(dot))
+            for dot, (rows, _) in zip(dots, sides)
+        )
+        sources = [op for op in post_order(sides[0][:1], lambda op: op.operands) if op.opcode == "parameter"]
+        if is_thin and sources and sum(weights.shape.nbytes for _, weights in sides) <= limit:
+            groups.setdefault(frozenset(fusion.operands[op.attributes["number"]] for op in sources), []).append(fusion)
+    return [group for group in groups.values() if len(group) <= _MOST_PRODUCTS]
 
 
 def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterator[list[Instruction]]:

@@ -84,6 +84,8 @@ PROGRAMS = {
     "length_in_an_array": lambda: (scored(lambda s, i, j, n: jnp.where(j < n, s, -jnp.inf)), (*qkv(), jnp.int32(77))),
     "bias_array": lambda: (with_gradient(scored(lambda s, i, j, b: s + b)), (*qkv(70, 90), normal(5, 2, 70, 90))),
     "cross_with_matmul": lambda: (with_gradient(with_matmul), qkv(33, 90, width=24, value_width=40, dtype=F32)),
+    "long_f32": lambda: (with_gradient(causal), qkv(200, 200, width=24, dtype=F32)),
+    "wide_f32": lambda: (with_gradient(causal), qkv(200, 200, 1, 1, width=128, dtype=F32)),
     "keys_first": lambda: (with_gradient(keys_first), qkv(40, 50, dtype=jnp.float16)),
     "max_not_stopped": lambda: (with_gradient(scored(lambda s, i, j: s, by_hand)), qkv(40, 50)),
     "softmax_where": lambda: (softmax_where, qkv()),

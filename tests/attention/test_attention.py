@@ -10,7 +10,7 @@ from hlo.passes import pipeline
 from hlo.passes.options import Options
 from tests.attention.programs import PROGRAMS, causal, qkv, with_gradient
 
-QUICK = {"causal", "hidden_rows", "softmax_where", "decoding", "grouped_heads", "length_in_an_array"}
+QUICK = {"causal", "hidden_rows", "softmax_where", "decoding", "grouped_heads", "length_in_an_array", "long_f32"}
 
 
 def cases():
@@ -53,6 +53,12 @@ def test_causal_mask_bounds_the_loop_and_needs_three_kernels():
     assert len(kernels) == 3
     assert all("in range(0," not in kernel.code for kernel in kernels)
     assert report.temp_bytes < 2 * 4 * 1024 * 1024 // 4
+
+
+def test_f32_operands_that_are_summed_along_their_rows_are_turned_once():
+    shape = jax.ShapeDtypeStruct((2, 1024, 4, 128), jnp.float32)
+    report = hlo.explain(with_gradient(causal), backend="triton")(shape, shape, shape)
+    assert sum(kernel.name.endswith("_pack") for kernel in report.kernels) == 4  # values; keys; queries and cotangents
 
 
 def test_strict_numerics_say_why_attention_is_not_fused():

@@ -56,6 +56,7 @@ def values(expr, grid=GRID):
 def test_simplified_form_has_the_same_values_within_its_range(pair):
     expr, expected = pair
     assert np.all(values(expr) == expected)
+    assert np.all(expr.evaluate(GRID) == expected)
     assert expr.low <= np.min(expected) and np.max(expected) <= expr.high
 
 

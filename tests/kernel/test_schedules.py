@@ -9,8 +9,10 @@ import pytest
 
 import hlo
 from hlo.backends.compile import compile_module
+from hlo.backends.triton import schedule
 from hlo.backends.triton.build import build
 from hlo.frontends.tracing import trace_to_hlo
+from hlo.passes.options import Options
 
 
 def noise(*shape):
@@ -75,3 +77,70 @@ def test_narrow_value_with_two_users_rounds_alike_in_both(backend):
     x = jnp.asarray(noise(8, 50), jnp.bfloat16)
     count = hlo.hlo_jit(lambda x: (x * 0.3 == (x * 0.3).max(0)).sum(0), backend=backend)(x)
     assert count.min() >= 1
+
+
+def second_derivative_loss(weights, points):
+    def field(x):
+        for w in weights[:-1]:
+            x = jnp.tanh(x @ w)
+        return (x @ weights[-1])[0]
+
+    return jnp.square(jax.vmap(lambda x: jnp.trace(jax.hessian(field)(x)))(points)).mean()
+
+
+def windowed_attention_loss(bias, q, k, v):
+    weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) * 0.17 + bias)
+    return jnp.square(jnp.einsum("bhqk,bhkd->bhqd", weights, v).astype(jnp.float32)).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "dtype", "shapes"),
+    [
+        (
+            lambda *x: second_derivative_loss(x[:-1], x[-1]),
+            jnp.float32,
+            [(2, 64), (64, 64), (64, 64), (64, 1), (32768, 2)],
+        ),
+        (windowed_attention_loss, jnp.bfloat16, [(6, 49, 49), *[(2048, 6, 49, 32)] * 3]),
+    ],
+    ids=["sums of different lengths", "a sum over the batch"],
+)
+def test_no_merge_leaves_a_long_product_to_a_few_programs(loss, dtype, shapes):
+    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    module = hlo.parse(trace_to_hlo(jax.value_and_grad(loss, range(len(shapes))), *arguments))
+    products = [code for code in compile_module(module, "triton").program.codes if "tl.dot" in code.source]
+    assert min(code.programs for code in products) >= 64
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_reductions_of_an_outer_product_read_each_factor_once_a_tile(backend, monkeypatch):
+    def fn(a, b):
+        outer = a[:, :, None] * b[:, None]
+        return jnp.abs(outer).sum((1, 2)), jnp.maximum(outer, 1).sum(0)
+
+    monkeypatch.setattr(schedule, "_LARGE_OUTER_PRODUCT", 1)
+    a, b = np.round(2 * noise(70, 50)), np.round(2 * noise(70, 36))
+    executable = compile_module(hlo.parse(trace_to_hlo(fn, a, b)), backend, Options(mode="fast-compile"))
+    assert not any("% 36" in code.source for code in executable.program.codes)
+    for got, wanted in zip(executable(a, b), fn(a, b), strict=True):
+        np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_the_logistic_of_every_bf16_is_within_a_rounding(backend):
+    x = np.arange(1 << 16, dtype=np.uint16).view(jnp.bfloat16)
+    with np.errstate(all="ignore"):
+        wanted = 1 / (1 + np.exp(-x.astype(np.float64)))
+    got = hlo.hlo_jit(jax.nn.sigmoid, backend=backend)(x)
+    np.testing.assert_allclose(np.asarray(got, np.float64), wanted, rtol=2**-8, atol=2**-126)
+
+
+def test_only_the_logistic_of_a_narrow_float_divides_approximately():
+    def divides_exactly(fn, dtype, **options):
+        (kernel,) = hlo.explain(fn, backend="triton", **options)(jax.ShapeDtypeStruct((64,), dtype)).kernels
+        return "div_rn" in kernel.code
+
+    assert not divides_exactly(jax.nn.silu, jnp.bfloat16)
+    assert divides_exactly(jax.nn.silu, jnp.bfloat16, numerics="strict")
+    assert divides_exactly(jax.nn.silu, jnp.float32)
+    assert divides_exactly(lambda x: 1 / (1 + x), jnp.bfloat16)

@@ -14,6 +14,7 @@ from hlo.backends.compile import compile_module
 from hlo.backends.triton import build, generate, schedule
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.kernel.lower import lower_fusion
+from hlo.kernel.sharing import is_packed
 from hlo.passes import pipeline
 from hlo.passes.options import H100, Options
 
@@ -65,6 +66,18 @@ PROGRAMS = {
     "f32, turned": """
         a = f32[264,72] parameter(0)  b = f32[264,520] parameter(1)
         ROOT d = f32[72,520] dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}""",
+    "three products of one vector": """
+        a = bf16[600] parameter(0)  b = bf16[600,1040] parameter(1)
+        c = bf16[600,264] parameter(2)  d = bf16[520,600] parameter(3)
+        e = f32[1040] dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+        f = f32[264] dot(a, c), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+        g = f32[520] dot(d, a), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+        ROOT t = (f32[1040], f32[264], f32[520]) tuple(e, f, g)""",
+    "two products of a few rows": f"""
+        a = bf16[12,1100] parameter(0)  b = bf16[1100,136] parameter(1)  c = bf16[1100,45] parameter(2)
+        d = f32[12,136] dot(a, b), {DOT}
+        e = f32[12,45] dot(a, c), {DOT}
+        ROOT t = (f32[12,136], f32[12,45]) tuple(d, e)""",
     "matrix times vector": """
         a = f32[19,4100] parameter(0)  b = f32[4100] parameter(1)
         ROOT d = f32[19] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
@@ -115,14 +128,27 @@ def test_each_style_of_kernel(name, backend, monkeypatch):
     assert_exact_on_small_integers(module, executables(module, backend, monkeypatch))
 
 
-def test_every_candidate_can_be_written_for_two_sums_of_different_lengths():
-    module = hlo.parse(f"""
-        a = bf16[128,8192] parameter(0)  b = bf16[8192,128] parameter(1)
-        c = bf16[128,64] parameter(2)  d = bf16[64,128] parameter(3)
-        e = f32[128,128] dot(a, b), {DOT}
-        f = f32[128,128] dot(c, d), {DOT}
-        ROOT g = f32[128,128] add(e, f)""")
+@pytest.mark.parametrize("name", ["three products of one vector", "two products of a few rows"])
+def test_products_of_the_same_few_rows_share_their_launches(name):
+    module = parse(name)
     pipeline.optimize(module, Options())
+    (fusion,) = (op for op in module.entry.instructions if op.opcode == "fusion")
+    assert is_packed(fusion)
+    codes = [call.code for code in itertools.islice(generate.candidates(fusion, Options()), 2) for call in code.calls]
+    assert all(binary.shared_bytes <= H100.local_bytes for binary in build.build(codes))
+
+
+def test_every_candidate_can_be_written_for_two_sums_of_different_lengths():
+    parameters = """a = bf16[128,8192] parameter(0)  b = bf16[8192,128] parameter(1)
+        c = bf16[128,64] parameter(2)  d = bf16[64,128] parameter(3)"""
+    module = hlo.parse(f"""
+        body {{
+          {parameters}
+          e = f32[128,128] dot(a, b), {DOT}
+          f = f32[128,128] dot(c, d), {DOT}
+          ROOT g = f32[128,128] add(e, f)
+        }}
+        ENTRY main {{ {parameters}  ROOT both = f32[128,128] fusion(a, b, c, d), kind=kOutput, calls=body }}""")
     for code in generate.candidates(module.entry.root, Options()):
         assert code.calls[-1].code.source.count("tl.dot") == 2
 

@@ -1,0 +1,34 @@
+"""Copies of a product's operands as the matrix units read them fastest: aligned, with the summed axis minor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hlo.backends.triton.schedule import Plan, plans
+from hlo.dtypes import F32
+from hlo.kernel.accesses import is_tf32
+from hlo.kernel.graph import Graph
+from hlo.kernel.ir import Dot, Kernel, Node
+from hlo.kernel.transform import scratch_end, through_scratch
+from hlo.passes.options import Target
+
+VECTOR_BYTES, ROW_BYTES = 16, 128  # a thread's widest load, and a cache line
+
+
+def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
+    """A kernel that copies one side of `dot`, and the rest. The copy serves that product alone, or all users."""
+    order = sorted((axis for axis in kernel.axes if axis in side.axes), key=lambda axis: axis == dot.axis)
+    size = side.dtype.itemsize
+    spacing = ROW_BYTES if dot.axis.size * size > 4 * ROW_BYTES else VECTOR_BYTES
+    copy, rest = through_scratch(kernel, side, order, spacing // size, user=None if for_all else dot)
+    if is_tf32(dot):
+        (store,) = copy.stores
+        value = Graph().compute("reduce-precision", F32, store.value, exponent_bits=8, mantissa_bits=10)
+        copy = Kernel(copy.axes, (replace(store, value=value),))
+    return copy, rest
+
+
+def after_copies(copies: Sequence[Kernel], own: Plan, target: Target) -> Plan:
+    stages = [stage for copy in copies for stage in next(plans(copy, target)).stages]
+    return Plan((*stages, *own.stages), max([own.scratch_bytes, *map(scratch_end, copies)]), len(stages))
