@@ -18,7 +18,7 @@ from hlo.passes.options import Target
 
 _POINTWISE_TILE = 1024  # eight elements a thread
 _PROGRAM_BYTES = 8192  # an H100 starts one program in 1.2 ns, so a light one must move this much to keep up
-_LIGHT_NODES = 24
+_LIGHT_NODES, _CROWDED_NODES = 24, 64
 _STORES_AT_FULL_TILE = 4  # stores come last, so all their values are in registers at once
 _ACCESSES_AT_FULL_TILE = 32  # and the assembler starts all loads early
 _MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
@@ -34,7 +34,7 @@ _MANY_RESULTS = 1 << 19  # enough to keep every multiprocessor's loads in flight
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one program, past which a second launch costs less than the wait
 _WORTH_A_LAUNCH_A_PASS = 1 << 18  # elements for one program, if seven eighths of the machine stand idle
-_WORTH_TUNING = 1 << 25  # bytes; the tile of a smaller kernel matters less than the time to compile another
+_WORTH_TUNING = 1 << 25  # bytes or terms; the tile of a smaller kernel matters less than the time to compile another
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,7 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
     if not packed and _has_few_long_passes(plan, structure, target):
         yield _pass_by_pass(kernel, target)
     yield plan
-    if sum(map(traffic, kernel.accesses)) >= _WORTH_TUNING:
+    if max(sum(map(traffic, kernel.accesses)), *map(work, kernel.collectives)) >= _WORTH_TUNING:
         if not structure.resident and points(structure.sequential) <= _ROW_FOR_ONE_THREAD:
             yield Plan((_pointwise(kernel, target, structure.parallel),))
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
@@ -293,7 +293,13 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         return [one_warp, wider] if points(structure.resident) <= 1024 else [wider, wider._replace(per_thread=8)]
     if main.axis.size > _LONGEST_RESIDENT_ROW and main.axis not in structure.splittable:
         return [_Choice(tile=8192), _Choice(per_thread=32, stages=3), _Choice(tile=16384)]
-    return [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
+    usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
+    if is_light(kernel):
+        return usual
+    # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
+    small = _Choice(tile=1024, per_thread=4)
+    is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
+    return [small, *usual] if is_crowded else [*usual, small]
 
 
 def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Choice, *, packed: bool) -> Plan:

@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, floor_power, split_plan
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
-from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
+from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Reduce
 from hlo.kernel.structure import analyse, points, work
+from hlo.ops import OPS
 from hlo.passes.options import Target
 
 _SMALLEST_MATRIX = 1 << 18  # bytes
 _SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and the run from which it is at full speed
 _MOST_UNROLLED = 7  # trips; written out, their loads overlap with no gap, which gains llama_decode 2%
+_COSTLY_FLOPS = 4
 _WORTH_SPLITTING = 1 << 19  # bytes for one program
 
 
@@ -34,7 +36,8 @@ def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
         return None
     vectors = [access for access in kernel.accesses if main.axis in access.axes and access not in whole]
     own = [axis for axis in structure.parallel if all(axis not in vector.axes for vector in vectors)]
-    if not own:
+    costly = (node for node in kernel.nodes if isinstance(node, Compute) and OPS[node.opcode].flops > _COSTLY_FLOPS)
+    if not own or sum(main.axis in node.axes for node in costly) > 1:  # these tiles leave no registers for such
         return None
     across = max(own, key=lambda axis: (contiguous_run(matrices[0], axis), axis.size))
     if all(contiguous_run(matrices[0], axis) == 1 for axis in (main.axis, across)):  # as in a depthwise convolution
