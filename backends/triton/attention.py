@@ -20,6 +20,7 @@ from hlo.passes.options import Target
 _WIDEST_HEAD = 256  # a wider one is looped over
 _SHORTEST_TILED = 64
 _WORTH_COPYING = 192  # rows that share the keys
+_TOTALS_PER_WARP = 6144  # three quarters of its registers
 _SHORTEST_RUN = 128  # of columns, in a split
 
 
@@ -112,7 +113,11 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
             skips=True,
             descending=_later_rows_do_more(kernel, rows),
         )
-        if _shared_bytes(kernel, schedule, columns) <= target.local_bytes or tile is _SMALL_TILES[-1]:
+        totals = sum(math.prod(map(schedule.block, dot.axes)) for dot in dots if dot.axis == columns)
+        has_registers = totals <= _TOTALS_PER_WARP * schedule.num_warps
+        if (has_registers and _shared_bytes(kernel, schedule, columns) <= target.local_bytes) or tile is _SMALL_TILES[
+            -1
+        ]:
             options += [(schedule, tile.together)] if tile not in _SMALL_TILES or len(options) < 2 else []
     for schedule, together in options:
         runs = min(

@@ -109,7 +109,7 @@ def _packed(fusion: Instruction, options: Options) -> Iterator[FusionCode]:
 
 def _side_by_side(kernels: Sequence[Kernel], options: Options) -> Iterator[Sequence[Plan]]:
     """A plan for each, made for its share of the machine and for the whole of it by turns."""
-    sizes = [sum(map(traffic, kernel.accesses)) for kernel in kernels]
+    sizes = [sum({access.buffer: traffic(access) for access in kernel.accesses}.values()) for kernel in kernels]
     shares = (replace(options, target=options.target.share(size / sum(sizes))) for size in sizes)
     shared = map(_plans, kernels, shares)
     return chain.from_iterable(zip(zip(*shared), zip(*(_plans(kernel, options) for kernel in kernels))))

@@ -224,10 +224,7 @@ class _Product:
         return tiler.blocks()
 
     def _group(self, schedule: Schedule) -> int:
-        """The right side is read from memory once for each group of rows, whose left sides stay in the L2 cache.
-
-        Under sustained load those reads cost power, and so time, even where bandwidth is to spare (swiglu_mlp).
-        """
+        """The right side is read from memory once for each group of rows, whose left sides stay in the L2 cache."""
         panel = schedule.block(self.rows) * self.depth.size * self.main.left.dtype.itemsize
         return min(max(floor_power(_CACHED_PANEL_BYTES / panel), 8), 32)
 

@@ -22,6 +22,7 @@ _FAST_ALGORITHMS = frozenset(
     {"unset", "dot_tf32_tf32_f32", "dot_bf16_bf16_f32", "dot_bf16_bf16_bf16", "dot_f16_f16_f32"}
 )
 _EXACT_BELOW = 2**19  # products in a dot so small that TF32 would save no time
+_FEW_ROWS = 32
 _SHORTEST_DOT = 8  # a shorter sum would mostly multiply the matrix unit's padding
 
 
@@ -35,6 +36,13 @@ def dot_dims(dot: Instruction, side: int) -> tuple[Sequence[int], Sequence[int],
 
 def contracted_dims(dot: Instruction) -> list[int]:
     return [dot.operands[0].dims[dim] for dim in dot_dims(dot, 0)[2]]
+
+
+def is_thin(dot: Instruction) -> bool:
+    """Whether it multiplies so few rows by one matrix that it takes as long as reading that."""
+    if dot.opcode != "dot" or dot.attributes.get("lhs_batch_dims"):
+        return False
+    return min(operand.shape.size for operand in dot.operands) <= _FEW_ROWS * math.prod(contracted_dims(dot))
 
 
 def _arranged(dims: Sequence[int], exprs: Sequence[Expr]) -> Index:
@@ -110,7 +118,7 @@ def _matrix_operands(graph: Graph, left: Node, right: Node, total: DType) -> tup
 
 
 def _sum_of_products(lowering: Lowering, op: Instruction, left: Node, right: Node, inner: Index) -> Node:
-    graph, axes = lowering.graph, axes_along(lowering, inner)
+    graph, axes = lowering.graph, sorted(axes_along(lowering, inner), key=lambda axis: axis.size < _SHORTEST_DOT)
     total = total_type(op)
     is_matrix = bool(axes) and axes[0].size >= _SHORTEST_DOT and axes[0] in left.axes & right.axes
     is_matrix = is_matrix and bool(left.axes - right.axes - {*axes} and right.axes - left.axes - {*axes})

@@ -21,6 +21,7 @@ _RESIDENT_POINTS = 16384  # what one program can keep in registers
 _CACHED_ROW = 1 << 16  # elements; a second pass over a longer row comes from memory again
 _CROSSING_POINTS = 1024  # a tile that holds both a whole row and another axis
 _RESIDENT_BESIDE_DOT = 256  # the widest accumulator
+_MOST_PRODUCTS_IN_TURN = 8
 _MOST_COLLECTIVES = 16
 _MOST_TO_COMPILE = 2500  # collectives times nodes; Triton's layout passes take seconds beyond that
 _SHORT_LOOP = 16384  # elements
@@ -45,6 +46,8 @@ def seconds(kernel: Kernel, target: Target) -> float:
     dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.collectives):
         raise Refusal("it reduces along two long axes at once")
+    if points(structure.resident) > _CROSSING_POINTS and _reads_both_ways(kernel, structure.resident[0]):
+        raise Refusal("it would read one array along both its rows and its columns, and a tile is one row")
     memory = (_bytes(kernel) + _repeated_products(kernel)) / target.bytes_per_second
     if dots:
         return _with_dots(kernel, structure, dots, memory, target)
@@ -69,6 +72,16 @@ def seconds(kernel: Kernel, target: Target) -> float:
     splittable = (axis for axis in structure.splittable if _shares_out_all(kernel, structure, axis))
     split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
+
+
+def _reads_both_ways(kernel: Kernel, axis: Var) -> bool:
+    whole = [
+        x for x in kernel.accesses if axis in x.axes and traffic(x) > _CACHED_ROW and points(x.axes) >= x.buffer.size
+    ]
+    along, across = (
+        {x.buffer for x in whole if (contiguous_run(x, axis) > 1) == is_along} for is_along in (True, False)
+    )
+    return not along.isdisjoint(across)
 
 
 def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:
@@ -154,6 +167,8 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     spread = next((axis for axis in tiled if axis in splittable and axis.size > _RESIDENT_BESIDE_DOT), None)
     if points(axis for axis in wide if axis != spread) > _RESIDENT_BESIDE_DOT:
         raise Refusal("a row of the matrix product is too long to reduce in registers")
+    if points(axis for axis in wide if axis not in tiled) > _MOST_PRODUCTS_IN_TURN:
+        raise Refusal("each program would go through a batch of matrix products, one after the other")
     if any(collective.keeps_axis for collective in kernel.collectives) or any(store.atomic for store in kernel.stores):
         raise Refusal("a matrix kernel takes no scan, sort or atomic update")
     if any(len(dot.axes) > 2 and not dot.axes.isdisjoint(structure.resident) for dot in dots):

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, post_order
-from hlo.kernel.products import contracted_dims
+from hlo.kernel.products import is_thin
 from hlo.kernel.sharing import in_place_pairs
 from hlo.kernel.views import RULES as VIEWS
 from hlo.ops import ELEMENTWISE
@@ -24,7 +23,6 @@ _MAX_TEMPORARY_BYTES = 16 << 20  # the parts' arrays are all live at once
 _WORTH_DELAYING = 1 << 18  # bytes that may stay live so that a last step can wait for others
 _PLAIN = ELEMENTWISE | set(VIEWS) | {"parameter", "constant", "iota", "tuple", "get-tuple-element", "scatter"}
 _BESIDE_THIN_PRODUCTS = _PLAIN | {"dot", "reduce"}
-_FEW_ROWS = 32  # a product of more is not bound by reading its weights
 _MOST_PRODUCTS = 4  # in one launch; each has its own tiles to compile
 
 
@@ -104,12 +102,8 @@ def _thin_products(fusions: Sequence[Instruction], limit: float) -> list[list[In
         if not dots or any(op.opcode not in _BESIDE_THIN_PRODUCTS for op in body):
             continue
         sides = [sorted(dot.operands, key=lambda side: side.shape.size) for dot in dots]
-        is_thin = all(
-            not dot.attributes.get("lhs_batch_dims") and rows.shape.size <= _FEW_ROWS * math.prod(contracted_dims(dot))
-            for dot, (rows, _) in zip(dots, sides)
-        )
         sources = [op for op in post_order(sides[0][:1], lambda op: op.operands) if op.opcode == "parameter"]
-        if is_thin and sources and sum(weights.shape.nbytes for _, weights in sides) <= limit:
+        if all(map(is_thin, dots)) and sources and sum(weights.shape.nbytes for _, weights in sides) <= limit:
             groups.setdefault(frozenset(fusion.operands[op.attributes["number"]] for op in sources), []).append(fusion)
     return [group for group in groups.values() if len(group) <= _MOST_PRODUCTS]
 

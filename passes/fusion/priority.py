@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from hlo.ir import Computation, Instruction, Module
 from hlo.kernel.ir import Refusal
+from hlo.kernel.products import is_thin
 from hlo.kernel.updates import update_of
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.estimator import Estimator
@@ -22,6 +23,7 @@ _MAX_COPIES = 12  # consumers that one producer is copied into
 _SIBLINGS = 3  # readers of one array, on either side, that a group is tried with
 _SLOWER = "the fused kernel would be slower than the separate ones"
 _NEGLIGIBLE = 64  # two kernels that share less than one part in this many of their bytes are left to packing
+_LARGE_WEIGHTS = 1 << 20  # bytes
 _SMALL_PRODUCT = 1 << 12  # elements; products of operands this small may share a kernel whatever their shapes
 
 
@@ -110,6 +112,9 @@ class _Queue:
         shared = {*first.inputs, *first.roots}.intersection(last.inputs)
         if len(consumers) > _MAX_COPIES and len(shared) < len(last.inputs):
             return  # they would all have to wait for the operands of `last`
+        are_packed = last not in consumers and self.target.platform == "gpu" and _read_other_weights(first, last)
+        if are_packed:
+            return  # packed, they share a launch too, and each keeps its own tiles and programs
         saved = sum(value.shape.nbytes * (1 + (value in first.roots)) for value in shared)
         largest = max(first.nbytes, last.nbytes)
         if saved * _NEGLIGIBLE >= largest or self._saving(largest) <= 3 * self.target.launch_seconds:
@@ -181,6 +186,13 @@ class _Queue:
             self.groups.move_after([*moves.before, *plan.new, *moves.after], moves.position)
         for group in plan.new:
             self._offer_around(group)
+
+
+def _read_other_weights(one: Group, other: Group) -> bool:
+    """Whether both are thin products, each of a large matrix that the other does not read."""
+    weights = [max(group.inputs, key=lambda value: value.shape.nbytes) for group in (one, other) if group.products]
+    are_large = len(set(weights)) == 2 and min(value.shape.nbytes for value in weights) >= _LARGE_WEIGHTS
+    return are_large and all(map(is_thin, (*one.products, *other.products)))
 
 
 def _require_like_products(one: Group, other: Group) -> None:
