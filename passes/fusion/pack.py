@@ -137,10 +137,20 @@ def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterat
 def _pack(computation: Computation, fusions: Sequence[Instruction]) -> None:
     body, results = Computation("packed"), []
     inner = Builder(body)
-    operands = dict.fromkeys(operand for fusion in fusions for operand in fusion.operands)
-    parameters = {operand: body.add_parameter(operand.shape, operand.name) for operand in operands}
+    operands: list[Instruction] = []
+    shared: dict[Instruction, Instruction] = {}
+
+    def parameter(operand: Instruction, *, is_target: bool) -> Instruction:
+        """An update's target has its own, so that it alone can become a copy if the array is read too."""
+        if operand in shared and not is_target:
+            return shared[operand]
+        operands.append(operand)
+        new = body.add_parameter(operand.shape, operand.name)
+        return new if is_target else shared.setdefault(operand, new)
+
     for fusion in fusions:
-        part = body.add(fusion.clone(parameters[operand] for operand in fusion.operands))
+        targets = set(in_place_pairs(fusion).values())
+        part = body.add(fusion.clone([parameter(x, is_target=n in targets) for n, x in enumerate(fusion.operands)]))
         results += [inner.element(part, n) for n in range(len(part.shape.elements))] or [part]
     body.root = inner.op("tuple", *results)
     outer = Builder(computation, fusions[0].metadata)

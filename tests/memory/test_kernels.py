@@ -1,8 +1,11 @@
 """Programs that are hard on memory keep their results through the whole pipeline, in real kernels."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
+from hlo import hlo_jit
 from hlo.backends.compile import compile_module
 from hlo.evaluate import evaluate, flatten
 from hlo.passes.loops import fusion
@@ -30,3 +33,23 @@ def test_random_programs(backend, seeds, in_kernel, monkeypatch):
         arguments = random_arguments(module, seed)
         expected = flatten(evaluate(module.entry, arguments))
         np.testing.assert_array_equal(compile_module(module, backend)(*arguments), expected, f"seed {seed}")
+
+
+READ_THEIR_TARGETS = {
+    "indices": lambda x: x.at[x[::-1]].add(1),
+    "pointer jumping": lambda x: x.at[x].min(x[x]),
+    "shift": lambda x: lax.dynamic_update_slice(x, x[:-700], (x[0] % 2 + 699,)),
+    "in a loop": lambda x: lax.fori_loop(0, 3, lambda i, y: y.at[i].set(x[2 - i] + y[i]), x),
+}
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", "cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", READ_THEIR_TARGETS)
+def test_an_update_that_reads_its_target_sees_the_old_values_beside_another_kernel(name, backend):
+    def fn(x, other):
+        return READ_THEIR_TARGETS[name](x), other * 2
+
+    x, other = np.random.default_rng(0).permutation(3000).astype(np.int32), np.arange(5.0, dtype=np.float32)
+    for donated in ((), (0,)):
+        got, _ = hlo_jit(fn, backend=backend, donate_argnums=donated)(jnp.array(x), other)
+        np.testing.assert_array_equal(got, fn(jnp.array(x), other)[0])
