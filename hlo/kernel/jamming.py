@@ -57,7 +57,7 @@ def jammed(kernel: Kernel) -> Kernel:
     """The kernel itself, unless this saves much work."""
     while digit := _best_digit(kernel):
         result = _jam(kernel, digit)
-        if len(result.nodes) > _WORTHWHILE * digit.base * len(kernel.nodes):
+        if result is kernel or len(result.nodes) > _WORTHWHILE * digit.base * len(kernel.nodes):
             break
         kernel = result
     return kernel
@@ -130,7 +130,8 @@ def _jam(kernel: Kernel, digit: Digit) -> Kernel:
     positions = digit.positions(above.expr, below.expr)
     copies = (store for position in positions for store in graph.specialise(kernel.stores, {digit.axis: position}))
     axes = [new for old in kernel.axes for new in ((above, below) if old == digit.axis else (old,))]
-    return Kernel.over(axes, dict.fromkeys(store for store in copies if isinstance(store, Store)))
+    stores = dict.fromkeys(store for store in copies if isinstance(store, Store))
+    return Kernel.over(axes, stores) if stores else kernel  # a scatter may turn out to be wholly out of bounds
 
 
 def _plain_loads(kernel: Kernel) -> list[Load]:

@@ -1,12 +1,19 @@
 """Generated kernels agree with the oracle. Triton's interpreter runs them in an arena that starts out poisoned."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hlo.ir import Module
+from hlo.kernel import jamming
+from hlo.kernel.ir import Kernel, Reduce
+from hlo.kernel.structure import analyse
 from hlo.text.parser import parse
 from tests.properties.checks import assert_agrees
 from tests.properties.generator import Case, random_arguments
@@ -26,6 +33,28 @@ def test_triton_kernels_in_the_interpreter(case: Case, numerics: str) -> None:
 @given(cases(MEDIUM))
 def test_triton_kernels_of_several_tiles_in_the_interpreter(case: Case) -> None:
     assert_agrees(case, "--backend=triton-interpreter")
+
+
+@contextmanager
+def jamming_anything(choice: int) -> Iterator[None]:
+    """Unrolls some digit of every kernel that has one, whether or not that pays."""
+
+    def any_digit(kernel: Kernel) -> jamming.Digit | None:
+        if len(kernel.stores) > 3 or not all(isinstance(node, Reduce) for node in kernel.collectives):
+            return None
+        loads = jamming._plain_loads(kernel)
+        digits = [d for axis in analyse(kernel).parallel for d in jamming._digits(axis, jamming._bounds(loads, axis))]
+        return digits[choice % len(digits)] if digits else None
+
+    with mock.patch.multiple(jamming, _best_digit=any_digit, _WORTHWHILE=math.inf):
+        yield
+
+
+@examples(25)
+@given(cases(), NUMERICS, st.integers(0, 1000))
+def test_jammed_kernels_in_the_interpreter(case: Case, numerics: str, choice: int) -> None:
+    with jamming_anything(choice):
+        assert_agrees(case, "--backend=triton-interpreter", numerics)
 
 
 @examples(20)
