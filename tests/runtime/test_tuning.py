@@ -1,12 +1,14 @@
 """Tuning checks each candidate against the first, keeps to its budget and remembers its choice."""
 
 import dataclasses
+import types
 
 import numpy as np
 import pytest
 
 import hlo
 from hlo.backends import launcher
+from hlo.backends.launcher import timing
 from hlo.backends.program import Call, FusionCode, Ref
 from hlo.backends.triton.tuning import choose
 from hlo.backends.triton.tuning.trial import Outcome, Trial
@@ -49,6 +51,28 @@ def test_a_trial_finds_wrong_values_and_one_unwritten_element(triton_runner, squ
     zeros = [np.zeros(size, np.uint8) for size in program.parameter_bytes]
     _, figures = triton_runner.run(dataclasses.replace(program, steps=untimed), zeros)
     assert [agrees for agrees, _ in trial.verdicts(figures.view(np.float32))] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("runs", "best"),
+    [
+        ([[50, 30, 51, 31, 52, 30]], [50, 30]),
+        ([[50, 900, 51, 400, 52, 700], [50, 30, 800, 31, 50, 600]], [50, 30]),
+        ([[50, 800 >> run, 50, 1000, 50, 1000] for run in range(4)], [50, 100]),
+    ],
+    ids=["steady", "disturbed", "never steady"],
+)
+def test_a_trial_is_repeated_while_other_processes_disturb_it(square, runs, best, monkeypatch):
+    pending = iter(runs)
+
+    def run(arrays):
+        arrays[0].view(np.int64).reshape(-1, timing.RECORD_WORDS)[2:, 0] = next(pending)
+        return arrays
+
+    monkeypatch.setattr("hlo.backends.triton.tuning.trial.load", lambda *_: types.SimpleNamespace(run=run))
+    trial = Trial(square, [candidate(), candidate(repeats=2)], cold=False)
+    assert [round(1e9 * outcome.seconds * trial._repeats) for outcome in trial.run(0)] == best
+    assert next(pending, None) is None
 
 
 @pytest.mark.gpu

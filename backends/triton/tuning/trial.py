@@ -21,6 +21,8 @@ from hlo.shape import Shape
 
 _BLOCK = 2048
 _ROUNDS = 3  # the candidates take turns, as the clock drifts with heat
+_MOST_ROUNDS = 12
+_STEADY = 1.2
 _COLD_BYTES = 96e6  # of copies of the parameters to go through, which is more than the L2 cache holds
 _MOST_REPEATS = 12
 _TOLERANCE = 1e-2  # of the norm of a result
@@ -98,6 +100,12 @@ def _overlapping(code: Code) -> Code:
     return replace(code, arguments=tuple(replace(argument, early=False) for argument in code.arguments))
 
 
+def _is_disturbed(rounds: NDArray[np.int64]) -> bool:
+    """Whether some candidate's best time stands alone, as when other processes take turns on the device."""
+    best, second = np.sort(rounds, axis=0)[:2]
+    return bool((second > _STEADY * best).any())
+
+
 class Trial:
     """With `cold`, each repeat reads its own copy of the operands that are parameters, as a large model would."""
 
@@ -146,11 +154,14 @@ class Trial:
 
     def run(self, device: int) -> list[Outcome]:
         program = self.program()
-        records, figures = load(program, device).run([np.zeros(size, np.uint8) for size in program.parameter_bytes])
-        nanoseconds = records.view(np.int64).reshape(-1, timing.RECORD_WORDS)[2:, 0].reshape(_ROUNDS, -1).min(axis=0)
+        loaded, rounds = load(program, device), np.zeros((0, len(self._candidates)), np.int64)
+        while not len(rounds) or (len(rounds) < _MOST_ROUNDS and _is_disturbed(rounds)):
+            records, figures = loaded.run([np.zeros(size, np.uint8) for size in program.parameter_bytes])
+            more = records.view(np.int64).reshape(-1, timing.RECORD_WORDS)[2:, 0].reshape(_ROUNDS, -1)
+            rounds = np.concatenate([rounds, more])
         return [
             Outcome(1e-9 * float(total) / self._repeats, *verdict)
-            for total, verdict in zip(nanoseconds, self.verdicts(figures.view(np.float32)))
+            for total, verdict in zip(rounds.min(axis=0), self.verdicts(figures.view(np.float32)))
         ]
 
     def verdicts(self, figures: NDArray[np.float32]) -> list[tuple[bool, bool]]:
