@@ -8,8 +8,9 @@ from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from hlo.backends.triton import tensor_maps
+from hlo.backends.triton.plain import split_plan
 from hlo.backends.triton.repacking import after_copies, repack
-from hlo.backends.triton.schedule import Plan, Schedule, Stage, ceil_power, split_plan
+from hlo.backends.triton.schedule import Plan, Schedule, Stage, ceil_power
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32
 from hlo.kernel.ir import Condition, Dot, Kernel, Load, Node

@@ -9,7 +9,7 @@ from itertools import chain
 
 from hlo.alignment import aligned
 from hlo.backends.program import FusionCode
-from hlo.backends.triton import attention, loops, matrix, schedule, vector
+from hlo.backends.triton import attention, loops, matrix, plain, pointwise, vector
 from hlo.backends.triton.launches import Part, alone, together
 from hlo.backends.triton.schedule import Plan, Stage
 from hlo.ir import Instruction
@@ -56,21 +56,21 @@ def _plans(kernel: Kernel, options: Options) -> Iterator[Plan]:
 
 def _without_dots(kernel: Kernel, options: Options) -> Iterator[Iterable[Plan]]:
     def plans(form: Kernel) -> Iterator[Plan]:
-        is_vector = vector.applies(form) and not schedule.has_short_sums(form, analyse(form))
-        return (vector.plans if is_vector else schedule.plans)(form, options.target)
+        is_vector = vector.applies(form) and not pointwise.has_short_sums(form, analyse(form))
+        return (vector.plans if is_vector else plain.plans)(form, options.target)
 
     wider = jammed(jammed_window(kernel, contract=not options.strict))
     if wider is kernel:
         yield plans(kernel)
         return
     forms = [plans(wider), plans(kernel)]
-    first, second = forms[::-1] if schedule.is_light(kernel) and has_gaps(wider) else forms
+    first, second = forms[::-1] if pointwise.is_light(kernel) and has_gaps(wider) else forms
     yield from ([next(first), next(second)], first, second)
 
 
 def plain_code(kernel: Kernel, name: str, options: Options) -> FusionCode:
     """The likeliest code for a kernel that has no matrix product."""
-    return _code_of(next(schedule.plans(kernel, options.target)), name, options)
+    return _code_of(next(plain.plans(kernel, options.target)), name, options)
 
 
 def _code_of(plan: Plan, name: str, options: Options) -> FusionCode:
@@ -84,7 +84,7 @@ def _loop(fusion: Instruction, options: Options) -> FusionCode:
     stage = Stage(kernel.flat, loops.schedule_of(kernel, options.target))
     calls = [alone(stage, name, options, partial(loops.emit, kernel))]
     for total in kernel.sums:
-        calls += _code_of(next(schedule.plans(total, options.target, packed=True)), f"{name}_sum", options).calls
+        calls += _code_of(next(plain.plans(total, options.target, packed=True)), f"{name}_sum", options).calls
     return FusionCode(tuple(calls), kernel.scratch_bytes)
 
 
@@ -95,7 +95,7 @@ def _packed(fusion: Instruction, options: Options) -> Iterator[FusionCode]:
     if any(op.opcode == "dot" for op in members[0][0].attributes["calls"].instructions):
         choices = _side_by_side(kernels, options)
     else:
-        choices = iter([[next(schedule.plans(kernel, options.target, packed=True)) for kernel in kernels]])
+        choices = iter([[next(plain.plans(kernel, options.target, packed=True)) for kernel in kernels]])
     for plans in choices:
         launches: dict[int, list[Part]] = {}
         offset = 0

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hlo.backends.triton import tensor_maps
+from hlo.backends.triton.plain import split_plan
 from hlo.backends.triton.repacking import ROW_BYTES, VECTOR_BYTES, after_copies, repack
-from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_power, floor_power, split_plan
+from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_power, floor_power
 from hlo.dtypes import F32
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32, traffic

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from hlo.backends.triton.schedule import Plan, plans
+from hlo.backends.triton.plain import plans
+from hlo.backends.triton.schedule import Plan
 from hlo.dtypes import F32
 from hlo.kernel.accesses import is_tf32
 from hlo.kernel.graph import Graph

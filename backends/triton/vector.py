@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, floor_power, split_plan
+from hlo.backends.triton.plain import split_plan
+from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, floor_power
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
 from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Reduce

@@ -80,16 +80,18 @@ def multiply_and_add(total: DType) -> tuple[str, str]:
 
 def is_fast(op: Instruction) -> bool:
     """Whether a dot or a convolution asks for no more precision than the matrix units have."""
-    asked = set(op.attributes.get("operand_precision", ()))
-    return asked <= {"default"} and op.attributes.get("algorithm", "unset") in _FAST_ALGORITHMS
+    return _asked_precision(op) == "default"
+
+
+def _asked_precision(op: Instruction) -> Literal["default", "high", "highest"]:
+    asked = op.attributes.get("operand_precision", ())
+    if "highest" in asked or op.attributes.get("algorithm", "unset") not in _FAST_ALGORITHMS:
+        return "highest"
+    return "high" if "high" in asked else "default"
 
 
 def _precision(lowering: Lowering, op: Instruction, products: int) -> Literal["default", "high", "highest"]:
-    asked = op.attributes.get("operand_precision", ())
-    exact = "highest" in asked or op.attributes.get("algorithm", "unset") not in _FAST_ALGORITHMS
-    if exact or lowering.region.strict or products < _EXACT_BELOW:
-        return "highest"
-    return "high" if "high" in asked else "default"
+    return "highest" if lowering.region.strict or products < _EXACT_BELOW else _asked_precision(op)
 
 
 def _unwidened(node: Node) -> Node:

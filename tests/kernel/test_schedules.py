@@ -9,7 +9,7 @@ import pytest
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.backends.triton import schedule
+from hlo.backends.triton import plain
 from hlo.backends.triton.build import build
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.passes.options import Options
@@ -118,7 +118,7 @@ def test_reductions_of_an_outer_product_read_each_factor_once_a_tile(backend, mo
         outer = a[:, :, None] * b[:, None]
         return jnp.abs(outer).sum((1, 2)), jnp.maximum(outer, 1).sum(0)
 
-    monkeypatch.setattr(schedule, "_LARGE_OUTER_PRODUCT", 1)
+    monkeypatch.setattr(plain, "_LARGE_OUTER_PRODUCT", 1)
     a, b = np.round(2 * noise(70, 50)), np.round(2 * noise(70, 36))
     executable = compile_module(hlo.parse(trace_to_hlo(fn, a, b)), backend, Options(mode="fast-compile"))
     assert not any("% 36" in code.source for code in executable.program.codes)

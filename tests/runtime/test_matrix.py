@@ -11,7 +11,7 @@ import scipy.special
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.backends.triton import build, generate, schedule
+from hlo.backends.triton import build, generate, plain
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.kernel.lower import lower_fusion
 from hlo.kernel.sharing import is_packed
@@ -184,7 +184,7 @@ def test_passes_along_one_axis_in_a_launch_each(monkeypatch):
 
     module = hlo.parse(trace_to_hlo(passes, jax.ShapeDtypeStruct((300, 24), np.float32)))
     whole = compile_module(module, "triton-interpreter")
-    monkeypatch.setattr(schedule, "_WORTH_A_LAUNCH_A_PASS", 0)
+    monkeypatch.setattr(plain, "_WORTH_A_LAUNCH_A_PASS", 0)
     apart = compile_module(module, "triton-interpreter")
     assert (len(whole.program.steps), len(apart.program.steps)) == (1, 3)
     assert_exact_on_small_integers(module, [whole, apart])
