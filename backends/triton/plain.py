@@ -23,7 +23,7 @@ from hlo.indexing import Var
 from hlo.kernel.accesses import traffic
 from hlo.kernel.ir import Kernel, Load, Reduce
 from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, downstream, points, work
+from hlo.kernel.structure import Structure, analyse, downstream, is_simple_along, points, work
 from hlo.kernel.transform import cut, first_pass, scratch_end, split
 from hlo.passes.options import Target
 
@@ -53,11 +53,8 @@ def plans(kernel: Kernel, target: Target, *, packed: bool = False) -> Iterator[P
 
 def _as_outer_product(kernel: Kernel) -> Kernel | None:
     """The kernel with an axis cut in two, if some loads follow only its major part and others only its minor part."""
-    later = downstream(kernel, kernel.collectives)
-    if not all(isinstance(c, Reduce) and isinstance(c.combiner, str) and c not in later for c in kernel.collectives):
-        return None
     main = max(kernel.collectives, key=work)
-    if work(main) < _LARGE_OUTER_PRODUCT:
+    if work(main) < _LARGE_OUTER_PRODUCT or not all(is_simple_along(kernel, c.axis) for c in kernel.collectives):
         return None
     for axis in (axis for axis in reversed(kernel.axes) if axis in main.axes | {main.axis}):
         loads = [load for load in kernel.accesses if isinstance(load, Load) and axis in load.axes]

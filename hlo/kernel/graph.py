@@ -175,9 +175,11 @@ class Graph:
         """Copies of `roots` in this graph, with expressions in place of free axes and some nodes replaced."""
         return self._copy(roots, axes, replacements, self.make)
 
-    def specialise(self, roots: Iterable[Node], axes: Mapping[Var, Expr]) -> list[Node]:
+    def specialise(
+        self, roots: Iterable[Node], axes: Mapping[Var, Expr], replacements: Mapping[Node, Node] | None = None
+    ) -> list[Node]:
         """Like `rebuild`, but what the new expressions decide is folded. An access that cannot happen becomes zero."""
-        return self._copy(roots, axes, None, self._folded)
+        return self._copy(roots, axes, replacements, self._folded)
 
     def _folded(self, kind: type[Node], dtype: DType, *arguments: Any) -> Node:
         if kind is Condition:

@@ -6,6 +6,7 @@ is decided. That serves sliding windows, interleaved or joined arrays, and the c
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
@@ -15,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hlo.indexing import Var, constant
+from hlo.indexing import Expr, Var, constant
 from hlo.kernel.accesses import contiguous_run
 from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Node, Reduce, Store
-from hlo.kernel.structure import analyse, downstream, points
+from hlo.kernel.reductions import fold
+from hlo.kernel.structure import analyse, is_simple_along, points
 
 _MOST_COPIES = 8
 _MOST_PIECES = 4  # of a dimension, for its top digit
@@ -31,6 +33,7 @@ _LARGEST_WINDOW = 256
 _SAMPLES = 14
 _WORTHWHILE = 0.6  # loads and nodes for each result, against those before
 _NEARLY_AS_GOOD = 1.15
+_COST_OF_GAPS = 3  # how many times fewer loads it takes to make up for stores of short runs
 _FEWEST_POSITIONS = 1 << 14  # a smaller kernel takes as long as its launch in any form
 _FEWEST_PROGRAMS = 256  # positions that must be left to share out
 _WHOLE_SECTORS = 16  # elements in a run, from which stores are as fast as contiguous ones
@@ -74,12 +77,9 @@ def _window(kernel: Kernel) -> Var | None:
     axes = {node.axis for node in kernel.collectives}
     if len(axes) != 1 or any(axes <= store.axes for store in kernel.stores):
         return None
-    later = downstream(kernel, kernel.collectives)
-    if not all(isinstance(c, Reduce) and isinstance(c.combiner, str) and c not in later for c in kernel.collectives):
-        return None
     (axis,) = axes
     slides = any(axis in load.axes and points(load.axes) >= 2 * load.buffer.size for load in _plain_loads(kernel))
-    return axis if slides and axis.size <= _LARGEST_WINDOW else None
+    return axis if slides and axis.size <= _LARGEST_WINDOW and is_simple_along(kernel, axis) else None
 
 
 def jammed_window(kernel: Kernel, *, contract: bool) -> Kernel:
@@ -101,21 +101,28 @@ def jammed_window(kernel: Kernel, *, contract: bool) -> Kernel:
 
 def _written_out(kernel: Kernel, digit: Digit, contract: bool) -> Kernel:
     """Each step of the reductions takes in all values of the digit."""
-    graph, rest = Graph(), Var(f"{digit.axis}_rest", 0, digit.axis.size // digit.base - 1)
-    positions = digit.positions(rest.expr // digit.step, rest.expr % digit.step)
-    totals: dict[Node, Node] = {}
-    for node in kernel.collectives:
+    rest = Var(f"{digit.axis}_rest", 0, digit.axis.size // digit.base - 1)
+    return _unrolled(kernel, digit, [rest], digit.positions(rest.expr // digit.step, rest.expr % digit.step), contract)
+
+
+def _jam(kernel: Kernel, digit: Digit) -> Kernel:
+    above, below = digit.others()
+    return _unrolled(kernel, digit, [above, below], digit.positions(above.expr, below.expr), contract=False)
+
+
+def _unrolled(kernel: Kernel, digit: Digit, left: Sequence[Var], positions: Sequence[Expr], contract: bool) -> Kernel:
+    """A copy of the stores at each position, which is a function of the axes that are `left` of the digit's."""
+    graph, left, totals = Graph(), [axis for axis in left if axis.size > 1], dict[Node, Node]()
+    for node in (node for node in kernel.collectives if node.axis == digit.axis):
         assert isinstance(node, Reduce) and isinstance(node.combiner, str)
-        combine = partial(_combine, graph, node.combiner, contract)
         terms = [graph.specialise(node.operands, {digit.axis: position})[0] for position in positions]
-        (start,) = graph.rebuild(node.identities, {})
-        totals[node] = (
-            graph.make(Reduce, node.dtype, rest, (reduce(combine, terms),), (start,), node.combiner)
-            if rest.size > 1
-            else reduce(combine, terms, start)
-        )
-    axes = [rest if axis == digit.axis else axis for axis in kernel.axes]
-    return Kernel.over(axes, graph.rebuild(kernel.stores, {}, totals))
+        start = [] if left else graph.rebuild(node.identities, {})
+        total = reduce(partial(_combine, graph, node.combiner, contract), [*start, *terms])
+        totals[node] = fold(graph, node.combiner, total, left[::-1])
+    copies = (x for position in positions for x in graph.specialise(kernel.stores, {digit.axis: position}, totals))
+    stores = dict.fromkeys(store for store in copies if isinstance(store, Store))
+    axes = [new for old in kernel.axes for new in (left if old == digit.axis else [old])]
+    return Kernel.over(axes, stores) if stores else kernel  # a scatter may turn out to be wholly out of bounds
 
 
 def _combine(graph: Graph, combiner: str, contract: bool, total: Node, term: Node) -> Node:
@@ -125,13 +132,11 @@ def _combine(graph: Graph, combiner: str, contract: bool, total: Node, term: Nod
     return graph.compute(combiner, total.dtype, total, term)
 
 
-def _jam(kernel: Kernel, digit: Digit) -> Kernel:
-    graph, (above, below) = Graph(), digit.others()
-    positions = digit.positions(above.expr, below.expr)
-    copies = (store for position in positions for store in graph.specialise(kernel.stores, {digit.axis: position}))
-    axes = [new for old in kernel.axes for new in ((above, below) if old == digit.axis else (old,))]
-    stores = dict.fromkeys(store for store in copies if isinstance(store, Store))
-    return Kernel.over(axes, stores) if stores else kernel  # a scatter may turn out to be wholly out of bounds
+def _free_axes(kernel: Kernel) -> list[Var]:
+    """Those that programs can share out: the parallel ones, or with few of those, what a split would make so."""
+    structure = analyse(kernel)
+    splittable = structure.splittable if points(structure.parallel) < _FEWEST_PROGRAMS else ()
+    return [*structure.parallel, *(axis for axis in splittable if is_simple_along(kernel, axis))]
 
 
 def _plain_loads(kernel: Kernel) -> list[Load]:
@@ -145,7 +150,7 @@ def _plain_loads(kernel: Kernel) -> list[Load]:
 
 
 def _best_digit(kernel: Kernel) -> Digit | None:
-    """The shortest digit that leaves nearly the fewest loads for each result, and keeps runs whole if any does."""
+    """The shortest digit that leaves nearly the fewest loads for each result."""
     if not all(isinstance(node, Reduce) for node in kernel.collectives):
         return None
     plain = _plain_loads(kernel)
@@ -153,24 +158,24 @@ def _best_digit(kernel: Kernel) -> Digit | None:
     loads = [load for load in plain if load.guard or counts[load.buffer] > 1]  # a tile shares any other by itself
     if len(loads) < 2 or max(points(load.axes) for load in loads) < _FEWEST_POSITIONS:
         return None
-    parallel = analyse(kernel).parallel
+    free = _free_axes(kernel)
     most = min(
         _MOST_STORES // len(kernel.stores),
         _MOST_COLLECTIVES // max(len(kernel.collectives), 1),
-        points(parallel) // _FEWEST_PROGRAMS,
+        points(free) // _FEWEST_PROGRAMS,
     )
     shares: dict[Digit, float] = {}
-    for axis in parallel:
+    for axis in free:
         along = [load for load in loads if axis in load.axes]
         digits = [digit for digit in _digits(axis, _bounds(along, axis)) if digit.base <= most]
         if digits and 2 * len(along) >= max(len(loads), 4):
             for digit, left in zip(digits, _loads_left(along, digits)):
                 if left <= min(_WORTHWHILE * digit.base * len(along), max(_MOST_LOADS, 1.5 * len(along))):
                     shares[digit] = (left + len(loads) - len(along)) / digit.base
-    whole = [digit for digit in shares if not _breaks_runs(kernel, digit)]
-    pool = whole or [digit for digit in shares if digit.base <= _MOST_PIECES]
-    fewest = min((shares[digit] for digit in pool), default=0)
-    good = (digit for digit in pool if shares[digit] <= _NEARLY_AS_GOOD * fewest)
+    for digit in [digit for digit in shares if _breaks_runs(kernel, digit)]:
+        shares[digit] *= _COST_OF_GAPS if digit.base <= _MOST_PIECES else math.inf
+    fewest = min(shares.values(), default=0)
+    good = (digit for digit, share in shares.items() if share <= _NEARLY_AS_GOOD * fewest < math.inf)
     return min(good, key=lambda digit: (digit.base, shares[digit]), default=None)
 
 

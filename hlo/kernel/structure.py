@@ -73,6 +73,13 @@ def downstream(kernel: Kernel, sources: Iterable[Node]) -> set[Node]:
     return found
 
 
+def is_simple_along(kernel: Kernel, axis: Var) -> bool:
+    """Whether its reductions each have one plain combiner, and wait for no other along it."""
+    along = [node for node in kernel.collectives if node.axis == axis]
+    later = downstream(kernel, along)
+    return all(isinstance(node, Reduce) and isinstance(node.combiner, str) and node not in later for node in along)
+
+
 def _can_split(kernel: Kernel, axis: Var) -> bool:
     """Whether nothing goes back along the axis once it has been reduced."""
     along = [collective for collective in kernel.collectives if collective.axis == axis]

@@ -21,7 +21,7 @@ _RESIDENT_POINTS = 16384  # what one program can keep in registers
 _CACHED_ROW = 1 << 16  # elements; a second pass over a longer row comes from memory again
 _CROSSING_POINTS = 1024  # a tile that holds both a whole row and another axis
 _RESIDENT_BESIDE_DOT = 256  # the widest accumulator
-_MOST_PRODUCTS_IN_TURN = 8
+_MOST_TILES_IN_TURN = 8  # of a matrix kernel, in a loop that is not its sum
 _MOST_COLLECTIVES = 16
 _MOST_TO_COMPILE = 2500  # collectives times nodes; Triton's layout passes take seconds beyond that
 _SHORT_LOOP = 16384  # elements
@@ -40,7 +40,7 @@ def seconds(kernel: Kernel, target: Target) -> float:
         return host_cost.seconds(kernel, target, _bytes(kernel))
     if len(kernel.collectives) > _MOST_COLLECTIVES or len(kernel.collectives) * len(kernel.nodes) > _MOST_TO_COMPILE:
         raise Refusal("the kernel would take too long to compile")
-    if kernel.collectives:  # the back end unrolls others too, but no merge hangs on that
+    if analyse(kernel).parallel and kernel.collectives:  # the back end jams others too, but few merges hang on that
         kernel = jammed(kernel)
     structure = analyse(kernel)
     dots = [node for node in kernel.collectives if isinstance(node, Dot)]
@@ -167,7 +167,7 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     spread = next((axis for axis in tiled if axis in splittable and axis.size > _RESIDENT_BESIDE_DOT), None)
     if points(axis for axis in wide if axis != spread) > _RESIDENT_BESIDE_DOT:
         raise Refusal("a row of the matrix product is too long to reduce in registers")
-    if points(axis for axis in wide if axis not in tiled) > _MOST_PRODUCTS_IN_TURN:
+    if points(axis for axis in wide if axis not in tiled) > _MOST_TILES_IN_TURN:
         raise Refusal("each program would go through a batch of matrix products, one after the other")
     if any(collective.keeps_axis for collective in kernel.collectives) or any(store.atomic for store in kernel.stores):
         raise Refusal("a matrix kernel takes no scan, sort or atomic update")
@@ -175,6 +175,8 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
         raise Refusal("a tile of its matrix product would have more than two dimensions")
     if any(dot.axes != dots[0].axes for dot in dots):
         raise Refusal("its matrix products have different shapes")
+    if any(x.axes > dots[0].axes and points(x.axes - dots[0].axes) > _MOST_TILES_IN_TURN for x in kernel.stores):
+        raise Refusal("its matrix product would be spread over a far larger result, by the product's few programs")
     matrix = sum(2 * work(dot) * _repeats(dot, structure, _DOT_TILE) * _slowdown(dot, target) for dot in dots)
     shares_operand = len({side for dot in dots for side in dot.inputs}) < 2 * len(dots)
     matrix *= 1 + (len(dots) - 1) ** 2 * (0.03 if shares_operand else 0.1)  # more accumulators mean smaller tiles

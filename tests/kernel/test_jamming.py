@@ -62,6 +62,7 @@ PROGRAMS = {
     "halves": (lambda x: rotate(x).reshape(-1) + 1, (256, 64)),
     "halves scattered": (lambda x, y: y.at[jnp.arange(256) * 7 % 40].add(rotate(x)), (256, 64), (40, 64)),
     "coordinates": (forces, (5600, 3)),
+    "coordinates and a total": (lambda x: (y := jnp.cross(x, x[::-1]), jnp.abs(y).sum()), (5600, 3)),
     "halves of a product": (decoding, (256,), (256, 1024), (256, 512), (256, 512), (8, 5, 64)),
 }
 

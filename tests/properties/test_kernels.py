@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from hlo.ir import Module
 from hlo.kernel import jamming
 from hlo.kernel.ir import Kernel, Reduce
-from hlo.kernel.structure import analyse
 from hlo.text.parser import parse
 from tests.properties.checks import assert_agrees
 from tests.properties.generator import Case, random_arguments
@@ -40,10 +39,12 @@ def jamming_anything(choice: int) -> Iterator[None]:
     """Unrolls some digit of every kernel that has one, whether or not that pays."""
 
     def any_digit(kernel: Kernel) -> jamming.Digit | None:
-        if len(kernel.stores) > 3 or not all(isinstance(node, Reduce) for node in kernel.collectives):
+        if max(len(kernel.stores), len(kernel.nodes) / 50) > 3 or not all(
+            isinstance(node, Reduce) for node in kernel.collectives
+        ):
             return None
         loads = jamming._plain_loads(kernel)
-        digits = [d for axis in analyse(kernel).parallel for d in jamming._digits(axis, jamming._bounds(loads, axis))]
+        digits = [d for axis in jamming._free_axes(kernel) for d in jamming._digits(axis, jamming._bounds(loads, axis))]
         return digits[choice % len(digits)] if digits else None
 
     with mock.patch.multiple(jamming, _best_digit=any_digit, _WORTHWHILE=math.inf):
