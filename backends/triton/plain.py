@@ -37,7 +37,7 @@ _MOST_PROGRAMS = 1 << 14  # that a split makes; more would only take longer to s
 _ROW_FOR_ONE_THREAD = 8
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one program, past which a second launch costs less than the wait
-_WORTH_A_LAUNCH_A_PASS = 1 << 17  # elements for one program, if part of the machine stands idle
+_WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one program, if part of the machine stands idle
 _WORTH_TUNING = 1 << 25  # bytes or terms; the tile of a smaller kernel matters less than the time to compile another
 
 
@@ -77,7 +77,7 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
     plan = _reduction(kernel, structure, target, first, packed=packed)
     if not packed and _has_few_long_passes(plan, structure, target):
         apart = _pass_by_pass(kernel, target)
-        yield from (apart, plan) if 8 * plan.stages[0].schedule.programs <= target.units else (plan, apart)
+        yield from (apart, plan) if 2 * plan.stages[0].schedule.programs <= target.units else (plan, apart)
     else:
         yield plan
     if max(sum(map(traffic, kernel.accesses)), *map(work, kernel.collectives)) >= _WORTH_TUNING:
