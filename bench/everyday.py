@@ -102,6 +102,21 @@ def depthwise_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=names, feature_group_count=x.shape[-1])
 
 
+@everyday((16, 1, 1024, 1024), (1, 1, 5, 5))
+def blur(images: jax.Array, taps: jax.Array) -> jax.Array:
+    return lax.conv(images, taps, (1, 1), "SAME")
+
+
+@everyday((2**25,))
+def histogram(x: jax.Array) -> jax.Array:
+    return jnp.bincount((32 * x + 128).astype(jnp.int32), length=256)
+
+
+@everyday((8, 4096, 1024), (8, 4096, 1024))
+def linear_recurrence(gates: jax.Array, x: jax.Array) -> Any:
+    return lax.associative_scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (jax.nn.sigmoid(gates), x), axis=1)[1]
+
+
 @everyday(*((1024, 1024 + 64 * (number % 3)) for number in range(40)))
 def clip_by_global_norm(*gradients: jax.Array) -> list[jax.Array]:
     norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in gradients))

@@ -133,3 +133,55 @@ def odd_vocabulary_grad(full: bool) -> Workload:
     tokens = normal(vocabulary, width, dtype=workloads.BF16, scale=0.02)
     args = normal(rows, width, dtype=workloads.BF16), tokens, integers(rows, below=vocabulary)
     return Workload(jax.value_and_grad(loss, (0, 1)), args, 6 * rows * width * vocabulary)
+
+
+@network
+def f32_attention_grad(full: bool) -> Workload:
+    shape = (4, 2048, 8, 128) if full else (2, 40, 2, 16)
+    qkv = tuple(normal(*shape) for _ in range(3))
+    return Workload(_gradient(lambda qkv: workloads.attend(qkv[0], qkv[1], qkv[2], causal=True)), (qkv,))
+
+
+@network
+def window_attention_grad(full: bool) -> Workload:
+    """Many windows of 7 by 7 patches, with a bias that is learned."""
+    windows, heads, length, size = (2048, 6, 49, 32) if full else (3, 2, 9, 16)
+
+    def forward(arrays: Any) -> jax.Array:
+        q, k, v, bias = arrays
+        y: jax.Array = jax.nn.softmax(q @ k.swapaxes(-1, -2) * size**-0.5 + bias) @ v
+        return y
+
+    shapes = *[(windows, heads, length, size)] * 3, (heads, length, length)
+    return Workload(_gradient(forward), ([normal(*shape, dtype=workloads.BF16) for shape in shapes],))
+
+
+@network
+def laplacian_loss_grad(full: bool) -> Workload:
+    """A physics-informed network: the loss is on its second derivatives."""
+    count, width = (32768, 64) if full else (20, 16)
+
+    def field(layers: Any, x: jax.Array) -> Any:
+        for w in layers[:-1]:
+            x = jnp.tanh(x @ w)
+        return (x @ layers[-1])[0]
+
+    def laplacians(layers: Any, points: jax.Array) -> jax.Array:
+        return jax.vmap(lambda x: jnp.trace(jax.hessian(field, 1)(layers, x)))(points)
+
+    layers = [weight(a, b, F32) for a, b in itertools.pairwise((2, width, width, width, 1))]
+    return Workload(_gradient(laplacians), (layers, normal(count, 2)))
+
+
+@network
+def batch_norm_mlp_grad(full: bool) -> Workload:
+    batch, widths = (4096, (500, 1000, 1000, 300)) if full else (24, (20, 32, 32, 10))
+
+    def forward(layers: Any, x: jax.Array) -> Any:
+        for w in layers[:-1]:
+            x = x @ w
+            x = jnp.tanh((x - x.mean(0)) / jnp.sqrt(x.var(0) + 1e-5))
+        return x @ layers[-1]
+
+    layers = [weight(a, b, F32) for a, b in itertools.pairwise(widths)]
+    return Workload(_gradient(forward), (layers, normal(batch, widths[0])))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 from hlo.alignment import aligned
 from hlo.backends.program import FusionCode
@@ -51,21 +51,17 @@ def _codes(fusion: Instruction, options: Options) -> Iterable[FusionCode]:
 def _plans(kernel: Kernel, options: Options) -> Iterator[Plan]:
     if any(isinstance(node, Dot) for node in kernel.collectives):
         return (attention.plans if attention.applies(kernel) else matrix.plans)(kernel, options.target)
-    return chain.from_iterable(_without_dots(kernel, options))
-
-
-def _without_dots(kernel: Kernel, options: Options) -> Iterator[Iterable[Plan]]:
-    def plans(form: Kernel) -> Iterator[Plan]:
-        is_vector = vector.applies(form) and not pointwise.has_short_sums(form, analyse(form))
-        return (vector.plans if is_vector else plain.plans)(form, options.target)
-
     wider = jammed(jammed_window(kernel, contract=not options.strict))
     if wider is kernel:
-        yield plans(kernel)
-        return
-    forms = [plans(wider), plans(kernel)]
-    first, second = forms[::-1] if pointwise.is_light(kernel) and has_gaps(wider) else forms
-    yield from ([next(first), next(second)], first, second)
+        return _without_dots(kernel, options)
+    forms = (kernel, wider) if pointwise.is_light(kernel) and has_gaps(wider) else (wider, kernel)
+    first, second = (_without_dots(form, options) for form in forms)
+    return chain(islice(first, 1), islice(second, 1), first, second)
+
+
+def _without_dots(kernel: Kernel, options: Options) -> Iterator[Plan]:
+    is_vector = vector.applies(kernel) and not pointwise.has_short_sums(kernel, analyse(kernel))
+    return (vector.plans if is_vector else plain.plans)(kernel, options.target)
 
 
 def plain_code(kernel: Kernel, name: str, options: Options) -> FusionCode:

@@ -75,13 +75,9 @@ def seconds(kernel: Kernel, target: Target) -> float:
 
 
 def _reads_both_ways(kernel: Kernel, axis: Var) -> bool:
-    whole = [
-        x for x in kernel.accesses if axis in x.axes and traffic(x) > _CACHED_ROW and points(x.axes) >= x.buffer.size
-    ]
-    along, across = (
-        {x.buffer for x in whole if (contiguous_run(x, axis) > 1) == is_along} for is_along in (True, False)
-    )
-    return not along.isdisjoint(across)
+    large = (x for x in kernel.accesses if axis in x.axes and traffic(x) > _CACHED_ROW)
+    ways = {(x.buffer, contiguous_run(x, axis) > 1) for x in large if points(x.axes) >= x.buffer.size}
+    return len(ways) > len({buffer for buffer, _ in ways})
 
 
 def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:

@@ -105,7 +105,7 @@ def _thin_products(fusions: Sequence[Instruction], limit: float) -> list[list[In
         sources = [op for op in post_order(sides[0][:1], lambda op: op.operands) if op.opcode == "parameter"]
         if all(map(is_thin, dots)) and sources and sum(weights.shape.nbytes for _, weights in sides) <= limit:
             groups.setdefault(frozenset(fusion.operands[op.attributes["number"]] for op in sources), []).append(fusion)
-    return [group for group in groups.values() if len(group) <= _MOST_PRODUCTS]
+    return [group[n : n + _MOST_PRODUCTS] for group in groups.values() for n in range(0, len(group), _MOST_PRODUCTS)]
 
 
 def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterator[list[Instruction]]:

@@ -112,8 +112,7 @@ class _Queue:
         shared = {*first.inputs, *first.roots}.intersection(last.inputs)
         if len(consumers) > _MAX_COPIES and len(shared) < len(last.inputs):
             return  # they would all have to wait for the operands of `last`
-        are_packed = last not in consumers and self.target.platform == "gpu" and _read_other_weights(first, last)
-        if are_packed:
+        if last not in consumers and self.target.platform == "gpu" and _read_other_weights(first, last):
             return  # packed, they share a launch too, and each keeps its own tiles and programs
         saved = sum(value.shape.nbytes * (1 + (value in first.roots)) for value in shared)
         largest = max(first.nbytes, last.nbytes)

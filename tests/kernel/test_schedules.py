@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 
 import hlo
+from bench import suite
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import plain
 from hlo.backends.triton.build import build
 from hlo.frontends.tracing import trace_to_hlo
+from hlo.kernel.accesses import contiguous_run
+from hlo.kernel.lower import lower_fusion
+from hlo.kernel.sharing import is_packed
+from hlo.kernel.structure import analyse, points
+from hlo.passes import pipeline
 from hlo.passes.options import Options
 
 
@@ -79,35 +85,11 @@ def test_narrow_value_with_two_users_rounds_alike_in_both(backend):
     assert count.min() >= 1
 
 
-def second_derivative_loss(weights, points):
-    def field(x):
-        for w in weights[:-1]:
-            x = jnp.tanh(x @ w)
-        return (x @ weights[-1])[0]
-
-    return jnp.square(jax.vmap(lambda x: jnp.trace(jax.hessian(field)(x)))(points)).mean()
-
-
-def windowed_attention_loss(bias, q, k, v):
-    weights = jax.nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k) * 0.17 + bias)
-    return jnp.square(jnp.einsum("bhqk,bhkd->bhqd", weights, v).astype(jnp.float32)).mean()
-
-
-@pytest.mark.parametrize(
-    ("loss", "dtype", "shapes"),
-    [
-        (
-            lambda *x: second_derivative_loss(x[:-1], x[-1]),
-            jnp.float32,
-            [(2, 64), (64, 64), (64, 64), (64, 1), (32768, 2)],
-        ),
-        (windowed_attention_loss, jnp.bfloat16, [(6, 49, 49), *[(2048, 6, 49, 32)] * 3]),
-    ],
-    ids=["sums of different lengths", "a sum over the batch"],
-)
-def test_no_merge_leaves_a_long_product_to_a_few_programs(loss, dtype, shapes):
-    arguments = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    module = hlo.parse(trace_to_hlo(jax.value_and_grad(loss, range(len(shapes))), *arguments))
+@pytest.mark.parametrize("name", ["laplacian_loss_grad", "window_attention_grad"])
+def test_no_merge_leaves_a_long_product_to_a_few_programs(name):
+    """One has sums of different lengths side by side, and the other a sum over a product's batch."""
+    workload = suite.abstract(name)
+    module = hlo.parse(trace_to_hlo(workload.fn, *workload.args))
     products = [code for code in compile_module(module, "triton").program.codes if "tl.dot" in code.source]
     assert min(code.programs for code in products) >= 64
 
@@ -144,3 +126,21 @@ def test_only_the_logistic_of_a_narrow_float_divides_approximately():
     assert divides_exactly(jax.nn.silu, jnp.bfloat16, numerics="strict")
     assert divides_exactly(jax.nn.silu, jnp.float32)
     assert divides_exactly(lambda x: 1 / (1 + x), jnp.bfloat16)
+
+
+def test_a_small_product_stays_out_of_the_kernel_that_spreads_it_over_a_large_array():
+    shapes = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((128, 240, 784), (128, 10), (10, 240)))
+    module = hlo.parse(trace_to_hlo(lambda x, a, b: x * jax.nn.sigmoid(a @ b)[..., None], *shapes))
+    assert compile_module(module, "triton").program.codes[-1].programs > 1000
+
+
+def test_no_kernel_of_whole_rows_reads_their_array_by_columns_too():
+    def loss(scores):
+        return sum(jnp.diag(jax.nn.log_softmax(10 * scores, axis)).mean() for axis in (0, 1))
+
+    shape = jax.ShapeDtypeStruct((4096, 512), jnp.float32)
+    module = hlo.parse(trace_to_hlo(jax.value_and_grad(lambda a, b: loss(a @ b.T), (0, 1)), shape, shape))
+    pipeline.optimize(module, Options())
+    for kernel in (lower_fusion(op) for op in module.entry.instructions if op.opcode == "fusion" and not is_packed(op)):
+        for axis in analyse(kernel).resident:
+            assert all(contiguous_run(x, axis) > 1 for x in kernel.accesses if points(x.axes) == 4096**2)
