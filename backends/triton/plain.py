@@ -20,7 +20,7 @@ from hlo.backends.triton.schedule import (
     large_accesses,
 )
 from hlo.indexing import Var
-from hlo.kernel.accesses import traffic
+from hlo.kernel.accesses import contiguous_run, traffic
 from hlo.kernel.ir import Kernel, Load, Reduce
 from hlo.kernel.ordered import Sort
 from hlo.kernel.structure import Structure, analyse, downstream, is_simple_along, points, work
@@ -35,6 +35,7 @@ _LARGE_OUTER_PRODUCT = 1 << 23  # elements
 _LEAST_SHARING = 16  # uses of each element of an outer product's factor
 _MOST_PROGRAMS = 1 << 14  # that a split makes; more would only take longer to start
 _ROW_FOR_ONE_THREAD = 8
+_SECTOR_BYTES = 32  # the least that memory delivers
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one program, past which a second launch costs less than the wait
 _WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one program, if part of the machine stands idle
@@ -124,6 +125,7 @@ class _Choice(NamedTuple):
     stages: int = 1
     least_warps: int = 4
     warps_per_unit: int = 32  # how many a split aims to keep on each multiprocessor
+    least_rows: int = 1  # that a program takes together
 
 
 def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
@@ -134,7 +136,12 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         wider = _Choice(tile=1024, stages=3, least_warps=2, warps_per_unit=12)
         return [one_warp, wider] if points(structure.resident) <= 1024 else [wider, wider._replace(per_thread=8)]
     if main.axis.size > _LONGEST_RESIDENT_ROW and main.axis not in structure.splittable:
-        return [_Choice(tile=8192), _Choice(per_thread=32, stages=3), _Choice(tile=16384)]
+        rows = [_Choice(tile=8192), _Choice(per_thread=32, stages=3), _Choice(tile=16384)]
+        largest = large_accesses(kernel)[0]
+        run = contiguous_run(largest, main.axis) * largest.dtype.itemsize
+        if largest.dtype.itemsize < run < _SECTOR_BYTES:  # rows lie between each other's pieces, as in a group norm
+            rows += [_Choice(tile=8192, least_rows=4), _Choice(tile=8192, least_rows=2)]
+        return rows
     usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
     if is_light(kernel):
         return usual
@@ -157,6 +164,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Ch
     tiler, fast = Tiler(kernel, choice.tile), fast_axes(kernel)
     for axis in structure.resident:
         tiler.fix(axis, ceil_power(axis.size))
+    for axis in spread[-1:] if choice.least_rows > 1 else ():
+        tiler.fill(axis, choice.least_rows)
     for axis in fast[:2]:
         if axis in spread:
             width = 256 // large_accesses(kernel)[0].dtype.itemsize
