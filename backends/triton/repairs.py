@@ -1,14 +1,16 @@
 """Changes to Triton's PTX that steer round faults in Triton and in ptxas. `hazards` checks the last two."""
 
 import re
+from collections import Counter
 
 _WARP_GROUP = 128  # threads
 _LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
+_WIDE_SUM = re.compile(r"(?:add\.s64|or\.b64)\s+(%rd\d+), (%rd\d+), (-?\d+);")
 _BLOCK = re.compile(r"^\$L__BB\w+:", re.MULTILINE)
 
 
 def repair(ptx: str) -> str:
-    ptx = _with_barriers(_without_negations(ptx))
+    ptx = _with_barriers(_with_descriptors_apart(_without_negations(ptx)))
     return _with_held_sides_kept(_with_whole_waits(ptx)) if reads_registers(ptx) else ptx
 
 
@@ -20,6 +22,27 @@ def reads_registers(ptx: str) -> bool:
 def _without_negations(ptx: str) -> str:
     """ptxas 12.8 and 12.9 drop a negation that feeds a three-way integer minimum or maximum. So -x becomes ~(x - 1)."""
     return re.sub(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);", r"add.s\1 \2, \3, -1; not.b\1 \2, \2;", ptx)
+
+
+def _with_descriptors_apart(ptx: str) -> str:
+    """The matrix units find a tile by a descriptor: its address, plus a constant whose high word gives its layout.
+
+    Where two layouts share one address, ptxas 12.8 may build the second from a register that it never wrote. So those
+    descriptors are put together from their words. An address has 14 bits, and nothing carries into the high word.
+    """
+    descriptors = set(re.findall(r"%rd\d+", "".join(re.findall(r"wgmma\.mma_async[^;]*", ptx))))
+    layouts = {(base, int(bits) >> 32) for name, base, bits in _WIDE_SUM.findall(ptx) if name in descriptors}
+    counts = Counter(base for base, _ in layouts)
+
+    def from_words(found: re.Match[str]) -> str:
+        name, base, bits = found.groups()
+        if name not in descriptors or counts[base] < 2 or not re.search(rf"cvt\.u64\.u32\s+{base},", ptx):
+            return found[0]
+        high, low = divmod(int(bits) % 2**64, 2**32)
+        step = "or.b32" if found[0].startswith("or") else "add.u32"
+        return f"{{ .reg .b32 low; cvt.u32.u64 low, {base}; {step} low, low, {low}; mov.b64 {name}, {{low, {high}}}; }}"
+
+    return _WIDE_SUM.sub(from_words, ptx)
 
 
 def _with_barriers(ptx: str) -> str:

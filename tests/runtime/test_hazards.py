@@ -1,6 +1,7 @@
 """The matrix units read their left side from registers while later instructions run, so nothing may write those."""
 
 import itertools
+import re
 from functools import partial
 
 import jax
@@ -12,6 +13,7 @@ import triton
 import hlo
 from bench.workloads import attend
 from hlo.backends.compile import compile_module
+from hlo.backends.program import Argument, TritonCode
 from hlo.backends.triton import build, generate, hazards, repairs
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.passes.options import Options
@@ -38,6 +40,44 @@ def test_a_write_to_a_side_from_before_the_loop_is_found():
     for register, faults in ((103, 1), (104, 0)):
         loop = [".L_x_4:", *product, f"F2FP.BF16.F32.PACK_AB R{register}, R15, R12 ;", "@P0 BRA `(.L_x_4) ;"]
         assert len(hazards.find(loop)) == faults
+
+
+def test_descriptors_of_two_layouts_at_one_address_are_built_from_their_words():
+    def ptx(second):
+        sums = f"cvt.u64.u32 %rd1, %r1; or.b64 %rd2, %rd1, {1 << 62}; add.s64 %rd3, %rd1, {second};"
+        return f"{sums} add.s64 %rd4, %rd1, {1 << 40}; wgmma.mma_async.m64n16k16 {{%r2}}, %rd2, %rd3, 0;"
+
+    assert repairs.repair(ptx((1 << 62) + 2)) == ptx((1 << 62) + 2)
+    repaired = repairs.repair(ptx(2 - (1 << 63)))
+    assert f"or.b32 low, low, 0; mov.b64 %rd2, {{low, {1 << 30}}};" in repaired
+    assert f"add.u32 low, low, 2; mov.b64 %rd3, {{low, {1 << 31}}};" in repaired
+    assert "add.s64 %rd4" in repaired
+
+
+TWO_LAYOUTS = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def kernel(turned, plain, weights, out):
+    rows, depth, columns = tl.arange(0, 128), tl.arange(0, 32), tl.arange(0, 16)
+    right = weights + columns[:, None] * 32 + depth[None, :]
+    total = tl.dot(tl.load(turned + depth[:, None] * 128 + rows[None, :]).T, tl.load(right).T)
+    total = tl.dot(tl.load(plain + rows[:, None] * 32 + depth[None, :]), tl.load(right + 512).T, total)
+    total = tl.dot(tl.load(plain + 4096 + rows[:, None] * 32 + depth[None, :]), tl.load(right + 1024).T, total)
+    tl.store(out + rows[:, None] * 16 + columns[None, :], total)
+"""
+
+
+def test_no_descriptor_comes_from_a_register_that_was_never_written():
+    arguments = (*[Argument("bf16")] * 3, Argument("f32", written=True))
+    (binary,) = build.build([TritonCode("kernel", TWO_LAYOUTS, arguments, 1)])
+    written = set()
+    for line in hazards.disassemble(binary.cubin, triton.knobs.nvidia.nvdisasm.path):
+        if found := re.match(r"(\S+) UR(\d+),(.*)", line):
+            assert written.issuperset(map(int, re.findall(r"UR(\d+)", found[3]))), line
+            written.update(range(int(found[2]), int(found[2]) + (2 if re.search(r"\.64|WIDE", found[1]) else 1)))
+    assert written
 
 
 def compiled(name, backend, candidate, monkeypatch):
