@@ -116,9 +116,8 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
         )
         totals = sum(math.prod(map(schedule.block, dot.axes)) for dot in dots if dot.axis == columns)
         has_registers = totals <= _TOTALS_PER_WARP * schedule.num_warps
-        if (has_registers and _shared_bytes(kernel, schedule, columns) <= target.local_bytes) or tile is _SMALL_TILES[
-            -1
-        ]:
+        fits = has_registers and _shared_bytes(kernel, schedule, columns) <= target.local_bytes
+        if fits or tile is _SMALL_TILES[-1]:
             options += [(schedule, tile.together)] if tile not in _SMALL_TILES or len(options) < 2 else []
     for schedule, together in options:
         runs = min(

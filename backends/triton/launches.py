@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hlo.backends.program import Argument, Call, Ref, TensorMap, TritonCode
 from hlo.backends.triton import IMPORTS
 from hlo.backends.triton.emit import emit
-from hlo.backends.triton.schedule import Schedule, Stage
+from hlo.backends.triton.schedule import Stage
 from hlo.backends.triton.writer import Helpers, Writer
 from hlo.kernel.ir import Buffer, Store
 from hlo.passes.options import Options
@@ -45,7 +45,9 @@ def alone(stage: Stage, name: str, options: Options, write: Callable[..., Writer
     body, buffers = _body(write(*stage, helpers), options)
     parameters = (f"p{number}" for number in range(len(buffers)))
     source = _source(name, parameters, ["program = tl.program_id(0)", *body.lines], helpers)
-    code = _code(name, source, body.arguments, body.programs, stage.schedule, options)
+    code = _code(
+        name, source, body.arguments, body.programs, stage.schedule.num_warps, stage.schedule.num_stages, options
+    )
     return Call(code, tuple(Ref(buffer.role, buffer.number) for buffer in buffers))
 
 
@@ -76,7 +78,9 @@ def together(parts: Sequence[Part], name: str, options: Options) -> Call:
         lines += _branch(body, members, programs)
         programs += body.programs * len(members)
     source = _source(name, (f"a{number}" for number in numbers.values()), lines, helpers)
-    return Call(_code(name, source, tuple(arguments), programs, schedule, options), tuple(key[0] for key in numbers))
+    return Call(
+        _code(name, source, tuple(arguments), programs, warps, stages, options), tuple(key[0] for key in numbers)
+    )
 
 
 def _branch(body: _Body, members: Sequence[Sequence[int]], start: int) -> list[str]:
@@ -114,8 +118,9 @@ def _source(name: str, parameters: Iterable[str], lines: Sequence[str], helpers:
 
 
 def _code(
-    name: str, source: str, arguments: tuple[Argument, ...], programs: int, schedule: Schedule, options: Options
+    name: str, source: str, arguments: tuple[Argument, ...], programs: int, warps: int, stages: int, options: Options
 ) -> TritonCode:
     # The kernel IR states each fused multiply-add, so Triton must form no others.
-    warps, stages, contract = schedule.num_warps, schedule.num_stages, False
-    return TritonCode(name, source, arguments, programs, warps, stages, contract, _overlaps(options))
+    return TritonCode(
+        name, source, arguments, programs, warps, stages, contract=False, dependent_launch=_overlaps(options)
+    )

@@ -12,8 +12,18 @@ from typing import NamedTuple
 
 from hlo.backends.triton import tensor_maps
 from hlo.backends.triton.plain import split_plan
-from hlo.backends.triton.repacking import ROW_BYTES, VECTOR_BYTES, after_copies, repack
-from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, ceil_power, floor_power
+from hlo.backends.triton.repacking import after_copies, repack
+from hlo.backends.triton.schedule import (
+    LINE_BYTES,
+    VECTOR_BYTES,
+    Plan,
+    Schedule,
+    Stage,
+    Tiler,
+    ceil_power,
+    floor_power,
+    is_costly,
+)
 from hlo.dtypes import F32
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32, traffic
@@ -156,7 +166,7 @@ class _Product:
         after = [node for node in kernel.nodes if {self.rows, self.columns} <= node.axes]
         self.epilogue_ops = sum(min(OPS[node.opcode].flops, 8) for node in after if isinstance(node, Compute))
         self.epilogue_accesses = [node for node in after if isinstance(node, (Load, Store))]
-        self.costly_ops = sum(map(_is_costly, after))
+        self.costly_ops = sum(is_costly(x) and not x.attribute("approximate") for x in after if isinstance(x, Compute))
         self.memory_seconds = sum(map(traffic, kernel.accesses)) / self.target.bytes_per_second
 
     def plan(self, option: _Option) -> Plan:
@@ -303,7 +313,7 @@ class _Product:
     def _waste(self, load: Load, schedule: Schedule) -> float:
         """How much longer a tile takes to read if its rows are shorter than a cache line."""
         run = max(min(contiguous_run(load, axis), schedule.block(axis)) for axis in load.axes) * load.dtype.itemsize
-        return 1.0 if run >= ROW_BYTES else 1.35 if run >= ROW_BYTES // 2 else 1.6
+        return 1.0 if run >= LINE_BYTES else 1.35 if run >= LINE_BYTES // 2 else 1.6
 
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
         target, tile = self.target, schedule.block(self.rows) * schedule.block(self.columns)
@@ -333,11 +343,6 @@ class _Product:
 
 def _elements(node: Node, schedule: Schedule) -> int:
     return math.prod(map(schedule.block, node.axes))
-
-
-def _is_costly(node: Node) -> bool:
-    """Whether the op is a long routine, of which every element in a thread's registers gets its own copy."""
-    return isinstance(node, Compute) and OPS[node.opcode].flops > 4 and not node.attribute("approximate")
 
 
 def _slowdown(dot: Dot) -> float:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlo.backends.triton import pointwise
-from hlo.backends.triton.pointwise import has_short_sums, is_light
 from hlo.backends.triton.schedule import (
+    SECTOR_BYTES,
     Plan,
     Schedule,
     Stage,
@@ -35,7 +35,6 @@ _LARGE_OUTER_PRODUCT = 1 << 23  # elements
 _LEAST_SHARING = 16  # uses of each element of an outer product's factor
 _MOST_PROGRAMS = 1 << 14  # that a split makes; more would only take longer to start
 _ROW_FOR_ONE_THREAD = 8
-_SECTOR_BYTES = 32  # the least that memory delivers
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one program, past which a second launch costs less than the wait
 _WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one program, if part of the machine stands idle
@@ -72,7 +71,7 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
     if not packed and any(isinstance(node, Sort) for node in kernel.collectives):
         yield _sorting(kernel, structure, target)
         return
-    if has_short_sums(kernel, structure):
+    if pointwise.has_short_sums(kernel, structure):
         yield Plan((pointwise.stage(kernel, target, structure.parallel),))
     first, *others = _choices(kernel, structure)
     plan = _reduction(kernel, structure, target, first, packed=packed)
@@ -139,11 +138,11 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         rows = [_Choice(tile=8192), _Choice(per_thread=32, stages=3), _Choice(tile=16384)]
         largest = large_accesses(kernel)[0]
         run = contiguous_run(largest, main.axis) * largest.dtype.itemsize
-        if largest.dtype.itemsize < run < _SECTOR_BYTES:  # rows lie between each other's pieces, as in a group norm
+        if largest.dtype.itemsize < run < SECTOR_BYTES:  # rows lie between each other's pieces, as in a group norm
             rows += [_Choice(tile=8192, least_rows=4), _Choice(tile=8192, least_rows=2)]
         return rows
     usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
-    if is_light(kernel):
+    if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
     small = _Choice(tile=1024, per_thread=4)

@@ -5,15 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from hlo.backends.triton.schedule import (
-    Schedule,
-    Stage,
-    Tiler,
-    ceil_power,
-    fast_axes,
-    floor_power,
-    large_accesses,
-)
+from hlo.backends.triton.schedule import Schedule, Stage, Tiler, ceil_power, fast_axes, floor_power, large_accesses
 from hlo.indexing import Division, Var
 from hlo.kernel.accesses import contiguous_run, traffic
 from hlo.kernel.ir import Indirect, Kernel

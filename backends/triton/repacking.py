@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hlo.backends.triton.plain import plans
-from hlo.backends.triton.schedule import Plan
+from hlo.backends.triton.schedule import LINE_BYTES, VECTOR_BYTES, Plan
 from hlo.dtypes import F32
 from hlo.kernel.accesses import is_tf32
 from hlo.kernel.graph import Graph
@@ -14,14 +14,12 @@ from hlo.kernel.ir import Dot, Kernel, Node
 from hlo.kernel.transform import scratch_end, through_scratch
 from hlo.passes.options import Target
 
-VECTOR_BYTES, ROW_BYTES = 16, 128  # a thread's widest load, and a cache line
-
 
 def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
     """A kernel that copies one side of `dot`, and the rest. The copy serves that product alone, or all users."""
     order = sorted((axis for axis in kernel.axes if axis in side.axes), key=lambda axis: axis == dot.axis)
     size = side.dtype.itemsize
-    spacing = ROW_BYTES if dot.axis.size * size > 4 * ROW_BYTES else VECTOR_BYTES
+    spacing = LINE_BYTES if dot.axis.size * size > 4 * LINE_BYTES else VECTOR_BYTES
     copy, rest = through_scratch(kernel, side, order, spacing // size, user=None if for_all else dot)
     if is_tf32(dot):
         (store,) = copy.stores

@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, traffic
-from hlo.kernel.ir import Kernel, Load, Store
+from hlo.kernel.ir import Compute, Kernel, Load, Node, Store
+from hlo.ops import OPS
+
+VECTOR_BYTES = 16  # a thread's widest load
+SECTOR_BYTES = 32  # the least that memory delivers
+LINE_BYTES = 128  # a cache line, the run from which memory is at full speed
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,11 @@ def ceil_power(size: int) -> int:
 
 def floor_power(size: float) -> int:
     return 1 << (max(int(size), 1).bit_length() - 1)
+
+
+def is_costly(node: Node) -> bool:
+    """Whether the op is a long routine, of which every element in a thread's registers gets its own copy."""
+    return isinstance(node, Compute) and OPS[node.opcode].flops > 4
 
 
 def large_accesses(kernel: Kernel) -> list[Load | Store]:

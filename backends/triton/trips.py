@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlo.backends.triton.schedule import large_accesses
+from hlo.backends.triton.schedule import VECTOR_BYTES, large_accesses
 from hlo.backends.triton.writer import Cursor, Writer
 from hlo.indexing import ZERO, Expr, Var
 from hlo.kernel.ir import Dot, Indirect, Node
 from hlo.kernel.nest import Loop
 
 FIRST = ""  # the header of a trip on tiles that have been read already
-
-_VECTOR_BYTES = 16
 
 
 class Trips(NamedTuple):
@@ -81,10 +79,10 @@ def all_trips(writer: Writer, loop: Loop) -> Iterator[Trips]:
 def _misaligned_row(writer: Writer, axis: Var) -> tuple[Expr, int] | None:
     """For a program that walks one long contiguous row, where that starts if it is not aligned, and the alignment."""
     accesses = [access for access in large_accesses(writer.kernel) if axis in access.axes]
-    is_plain = extent(writer, axis) == axis.size >= 2 * writer.schedule.block(axis) >= 2 * _VECTOR_BYTES
+    is_plain = extent(writer, axis) == axis.size >= 2 * writer.schedule.block(axis) >= 2 * VECTOR_BYTES
     if not (accesses and is_plain and list(writer.schedule.blocks) == [axis]):
         return None
-    address, width = accesses[0].address, _VECTOR_BYTES // min(access.dtype.itemsize for access in accesses)
+    address, width = accesses[0].address, VECTOR_BYTES // min(access.dtype.itemsize for access in accesses)
     others = address.variables - {axis}
     if address.stride(axis) != 1 or any(isinstance(v, Indirect) or v not in writer.cursors for v in others):
         return None

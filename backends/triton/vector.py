@@ -9,18 +9,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlo.backends.triton.plain import split_plan
-from hlo.backends.triton.schedule import Plan, Schedule, Stage, Tiler, floor_power
+from hlo.backends.triton.schedule import LINE_BYTES, SECTOR_BYTES, Plan, Schedule, Stage, Tiler, floor_power, is_costly
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
-from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Reduce
+from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
 from hlo.kernel.structure import analyse, points, work
-from hlo.ops import OPS
 from hlo.passes.options import Target
 
 _SMALLEST_MATRIX = 1 << 18  # bytes
-_SECTOR, _LINE = 32, 128  # bytes: the least that memory delivers, and the run from which it is at full speed
 _MOST_UNROLLED = 7  # trips; written out, their loads overlap with no gap, which gains llama_decode 2%
-_COSTLY_FLOPS = 4
 _WORTH_SPLITTING = 1 << 19  # bytes for one program
 
 
@@ -37,8 +34,8 @@ def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
         return None
     vectors = [access for access in kernel.accesses if main.axis in access.axes and access not in whole]
     own = [axis for axis in structure.parallel if all(axis not in vector.axes for vector in vectors)]
-    costly = (node for node in kernel.nodes if isinstance(node, Compute) and OPS[node.opcode].flops > _COSTLY_FLOPS)
-    if not own or sum(main.axis in node.axes for node in costly) > 1:  # these tiles leave no registers for such
+    costly = sum(is_costly(node) for node in kernel.nodes if main.axis in node.axes)
+    if not own or costly > 1:  # these tiles leave no registers for more
         return None
     across = max(own, key=lambda axis: (contiguous_run(matrices[0], axis), axis.size))
     if all(contiguous_run(matrices[0], axis) == 1 for axis in (main.axis, across)):  # as in a depthwise convolution
@@ -60,11 +57,11 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
     # Each shape is the results for one program, its warps, and the elements of the matrices that a thread holds.
     if contiguous_run(matrices[0], depth) > 1:
         shapes = [(min(share, 4), 8, 32), (min(share, 8), 8, 64), (min(share, 4), 4, 64)]
-    elif share * size >= _LINE:
-        width = _LINE // size
+    elif share * size >= LINE_BYTES:
+        width = LINE_BYTES // size
         shapes = [(width, 16, 64), (width, 8, 64), (width // 2, 8, 32)]
     else:
-        width = max(share, _SECTOR // size // (2 if 4 * share * size <= _SECTOR else 1))
+        width = max(share, SECTOR_BYTES // size // (2 if 4 * share * size <= SECTOR_BYTES else 1))
         shapes = [(width, 16, 64), (width, 8, 64), (2 * width, 16, 64)]
     early = tuple(load for load in matrices if not any(isinstance(v, Indirect) for v in _variables(load)))
     for width, warps, per_thread in shapes:

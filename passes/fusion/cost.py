@@ -40,9 +40,10 @@ def seconds(kernel: Kernel, target: Target) -> float:
         return host_cost.seconds(kernel, target, _bytes(kernel))
     if len(kernel.collectives) > _MOST_COLLECTIVES or len(kernel.collectives) * len(kernel.nodes) > _MOST_TO_COMPILE:
         raise Refusal("the kernel would take too long to compile")
-    if analyse(kernel).parallel and kernel.collectives:  # the back end jams others too, but few merges hang on that
-        kernel = jammed(kernel)
     structure = analyse(kernel)
+    # The back end jams other kernels too, but few merges hang on that.
+    if structure.parallel and kernel.collectives and (wider := jammed(kernel)) is not kernel:
+        kernel, structure = wider, analyse(wider)
     dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.collectives):
         raise Refusal("it reduces along two long axes at once")
