@@ -13,11 +13,13 @@ import triton
 import hlo
 from bench.workloads import attend
 from hlo.backends.compile import compile_module
-from hlo.backends.program import Argument, TritonCode
+from hlo.backends.launcher import load
+from hlo.backends.program import Argument, Launch, TritonCode
 from hlo.backends.triton import build, generate, hazards, repairs
 from hlo.frontends.tracing import trace_to_hlo
 from hlo.passes.options import Options
 from tests.attention.programs import causal, with_gradient
+from tests.runtime.programs import parameter, program, result
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 PROGRAMS = {
@@ -67,17 +69,28 @@ def kernel(turned, plain, weights, out):
     total = tl.dot(tl.load(plain + 4096 + rows[:, None] * 32 + depth[None, :]), tl.load(right + 1024).T, total)
     tl.store(out + rows[:, None] * 16 + columns[None, :], total)
 """
+TWO_LAYOUTS_CODE = TritonCode("kernel", TWO_LAYOUTS, (*[Argument("bf16")] * 3, Argument("f32", written=True)), 1)
 
 
 def test_no_descriptor_comes_from_a_register_that_was_never_written():
-    arguments = (*[Argument("bf16")] * 3, Argument("f32", written=True))
-    (binary,) = build.build([TritonCode("kernel", TWO_LAYOUTS, arguments, 1)])
+    (binary,) = build.build([TWO_LAYOUTS_CODE])
     written = set()
     for line in hazards.disassemble(binary.cubin, triton.knobs.nvidia.nvdisasm.path):
         if found := re.match(r"(\S+) UR(\d+),(.*)", line):
             assert written.issuperset(map(int, re.findall(r"UR(\d+)", found[3]))), line
             written.update(range(int(found[2]), int(found[2]) + (2 if re.search(r"\.64|WIDE", found[1]) else 1)))
     assert written
+
+
+@pytest.mark.gpu
+def test_products_of_two_layouts_at_one_address_are_exact():
+    rng = np.random.default_rng(0)
+    turned, plain, weights = (rng.integers(-3, 4, dims) for dims in ((32, 128), (2, 128, 32), (3, 16, 32)))
+    arrays = [array.astype(BF16) for array in (turned, plain, weights)]
+    launch = Launch(TWO_LAYOUTS_CODE, (*map(parameter, range(3)), result(0)), "kernel")
+    (got,) = load(program([launch], [array.nbytes for array in arrays], [128 * 16 * 4])).run(arrays)
+    expected = np.einsum("prd,pcd->rc", np.stack([turned.T, *plain]), weights)
+    np.testing.assert_array_equal(got.view(F32).reshape(128, 16), expected)
 
 
 def compiled(name, backend, candidate, monkeypatch):
