@@ -9,7 +9,7 @@ from hlo.backends.triton import assembly, elementwise
 from hlo.backends.triton.elementwise import TYPES, literal
 from hlo.backends.triton.writer import Axes, Value, Writer
 from hlo.dtypes import F32
-from hlo.kernel.accesses import is_tf32
+from hlo.kernel.accesses import is_f8, is_tf32
 from hlo.kernel.arithmetic import as_function
 from hlo.kernel.graph import is_narrow
 from hlo.kernel.ir import Collective, Compute, Dot, Function, Load, Node, Pick, Reduce
@@ -18,6 +18,7 @@ from hlo.kernel.ordered import Scan
 from hlo.kernel.structure import downstream, exponential_of
 
 _PRECISIONS = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}
+_NARROW_TERMS = 128  # f8 products that the matrix units sum in their own few bits, before that joins a sum in f32
 _LAG = 6  # how far a shift may fall behind the running maximum. The weights then still fit an f16
 
 
@@ -54,7 +55,8 @@ def dot(writer: Writer, node: Dot, accumulator: str | None = None) -> Value:
     first, second = (node.left, node.right) if axes[0] in node.left.axes else (node.right, node.left)
     sides = _dot_side(writer, node, first, (axes[0], node.axis)), _dot_side(writer, node, second, (node.axis, axes[1]))
     options = f', input_precision="{_PRECISIONS[node.precision]}"' if node.left.dtype.name == "f32" else ""
-    options += ", max_num_imprecise_acc=0" if node.left.dtype.is_float and node.left.dtype.bits == 8 else ""
+    if is_f8(node):
+        options += f", max_num_imprecise_acc={min(writer.schedule.block(node.axis), _NARROW_TERMS)}"
     arguments = ", ".join([*sides, *filter(None, [accumulator])])
     return Value(writer.assign(f"tl.dot({arguments}{options}, out_dtype={TYPES[node.dtype]})"), axes)
 

@@ -26,7 +26,7 @@ from hlo.backends.triton.schedule import (
 )
 from hlo.dtypes import F32
 from hlo.indexing import Var
-from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32, traffic
+from hlo.kernel.accesses import contiguous_run, is_f8, is_tf32, only_feeds_tf32, traffic
 from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Store, reachable
 from hlo.kernel.structure import analyse, own_axes, points, work
 from hlo.ops import OPS
@@ -245,7 +245,8 @@ class _Product:
 
     def _accumulator_bytes(self, schedule: Schedule) -> int:
         totals = (node for node in self.kernel.collectives if node in self.dots or self.main.axes <= node.axes)
-        return sum(_elements(total, schedule) * total.dtype.itemsize for total in totals)
+        partial_sums = filter(is_f8, self.dots)
+        return sum(_elements(total, schedule) * total.dtype.itemsize for total in (*totals, *partial_sums))
 
     def _per_thread(self, schedule: Schedule) -> int:
         return schedule.block(self.rows) * schedule.block(self.columns) // (32 * schedule.num_warps)

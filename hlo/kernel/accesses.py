@@ -27,6 +27,10 @@ def is_tf32(node: Node) -> bool:
     return isinstance(node, Dot) and node.left.dtype is F32 and node.precision == "default"
 
 
+def is_f8(dot: Dot) -> bool:
+    return dot.left.dtype.is_float and dot.left.dtype.bits == 8
+
+
 def only_feeds_tf32(kernel: Kernel, node: Node) -> bool:
     return all(is_tf32(user) for user in kernel.nodes if node in user.inputs)
 

@@ -126,6 +126,9 @@ def _sum_of_products(lowering: Lowering, op: Instruction, left: Node, right: Nod
     is_matrix = is_matrix and bool(left.axes - right.axes - {*axes} and right.axes - left.axes - {*axes})
     if is_matrix and (sides := _matrix_operands(graph, left, right, total)):
         precision = _precision(lowering, op, op.shape.size * math.prod(axis.size for axis in axes))
+        is_asked_for = precision == "default" and all(operand.dtype.bits == 8 for operand in op.operands)
+        if sides[0].dtype in (F8E4M3FN, F8E5M2) and not is_asked_for:  # the matrix units sum those with 14 bits
+            sides = graph.convert(sides[0], F16), graph.convert(sides[1], F16)
         dot = graph.make(Dot, total, axes[0], *sides, precision if sides[0].dtype is F32 else "default")
         return rounded(lowering, op, fold(graph, "add", dot, axes[1:]))
     multiply, add = multiply_and_add(total)
