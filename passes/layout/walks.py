@@ -51,7 +51,9 @@ class Walk:
             if layout is None or not (stored := significant(layout, shape.dims)):
                 continue
             pace = access.paces[stored[0]]
-            in_tile = pace is not None and (self.tile_axes is None or pace.axis in self.tile_axes)
+            in_tile = pace is not None and (
+                self.tile_axes is None or (pace.axis in self.tile_axes and pace.period == 1)
+            )
             is_short = shape.dims[stored[0]] * shape.dtype.itemsize < _SECTOR_BYTES
             if not in_tile or (is_short and stored[0] != max(stored)):
                 cost += _SCATTERED * shape.nbytes

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import jax
 import ml_dtypes
@@ -13,6 +14,7 @@ import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import build, generate, plain
 from hlo.frontends.tracing import trace_to_hlo
+from hlo.kernel.accesses import contiguous_run
 from hlo.kernel.lower import lower_fusion
 from hlo.kernel.sharing import is_packed
 from hlo.passes import pipeline
@@ -60,6 +62,9 @@ PROGRAMS = {
     "convolution": """
         a = bf16[2,9,9,32] parameter(0)  b = bf16[3,3,32,24] parameter(1)
         ROOT c = f32[2,9,9,24] convolution(a, b), window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_01io->b01f""",
+    "f8": f"""
+        a = f8e4m3fn[260,400] parameter(0)  b = f8e4m3fn[400,136] parameter(1)
+        ROOT d = f32[260,136] dot(a, b), {DOT}""",
     "f32, repacked": f"""
         a = f32[520,136] parameter(0)  b = f32[136,72] parameter(1)
         ROOT d = f32[520,72] dot(a, b), {DOT}""",
@@ -247,3 +252,36 @@ def test_tf32_operands_are_rounded_to_nearest(name, monkeypatch):
     (exact,) = hlo.compile(module, "interpreter", optimize=False)(*arrays)
     for executable in executables(module, "triton", monkeypatch):
         assert abs(np.mean(executable(*arrays)[0] / exact - 1)) < 5e-5
+
+
+F8_PRODUCTS = {
+    "default": lambda a, b: jax.lax.dot(a, b.T, preferred_element_type=np.float32),
+    "highest": lambda a, b: jax.lax.dot(a, b.T, precision="highest", preferred_element_type=np.float32),
+    "widened": lambda a, b: a.astype(np.float32) @ b.astype(np.float32).T,
+}
+
+
+@pytest.mark.parametrize("name", F8_PRODUCTS)
+def test_only_a_default_product_of_f8_takes_the_units_that_sum_in_few_bits(name):
+    shape = jax.ShapeDtypeStruct((1024, 1024), ml_dtypes.float8_e4m3fn)
+    codes = compile_module(hlo.parse(trace_to_hlo(F8_PRODUCTS[name], shape, shape)), "triton").program.codes
+    (kind,) = set(re.findall(r"wgmma\.mma_async\S*\.(\w+)", build.build(codes)[-1].ptx))
+    assert kind == ("e4m3" if name == "default" else "f16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", F8_PRODUCTS)
+def test_a_long_sum_of_f8_products_keeps_its_small_terms(name):
+    a = np.random.default_rng(0).uniform(0, 2, (256, 16384)).astype(ml_dtypes.float8_e4m3fn)
+    exact = a.astype(np.float64) @ a.astype(np.float64).T
+    np.testing.assert_allclose(
+        hlo.hlo_jit(F8_PRODUCTS[name])(a, a), exact, rtol=2**-10 if name == "default" else 2**-14
+    )
+
+
+def test_a_product_is_stored_along_a_dimension_that_its_tiles_run_along():
+    shapes = (jax.ShapeDtypeStruct(dims, ml_dtypes.bfloat16) for dims in ((64, 32, 128), (512, 180, 128)))
+    module = hlo.parse(trace_to_hlo(lambda q, d: jax.numpy.einsum("aqe,bte->abqt", q, d).max(-1).sum(-1), *shapes))
+    pipeline.optimize(module, Options())
+    kernel = lower_fusion(next(op for op in module.entry.post_order() if op.opcode == "fusion"))
+    assert all(any(contiguous_run(store, axis) > 1 for axis in store.axes) for store in kernel.stores)
