@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from hlo.dtypes import F32, F64
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
-from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store
+from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store, reachable
 from hlo.kernel.jamming import jammed
 from hlo.kernel.ordered import Sort
 from hlo.kernel.structure import Structure, analyse, downstream, own_axes, points, work
@@ -25,6 +25,8 @@ _MOST_TILES_IN_TURN = 8  # of a matrix kernel, in a loop that is not its sum
 _MOST_COLLECTIVES = 16
 _MOST_TO_COMPILE = 2500  # collectives times nodes; Triton's layout passes take seconds beyond that
 _SHORT_LOOP = 16384  # elements
+_RUN = 4096  # elements; the least of its longest reduction that a split gives a program
+_OVERLAP = 4  # windows that read one element, from which sharing their loads matters
 _DOT_TILE = 128
 _VALUES_PER_THREAD = 32  # a value that lacks a parallel axis is computed again for about this many results
 _DIVISION_OPS = 3
@@ -52,6 +54,8 @@ def seconds(kernel: Kernel, target: Target) -> float:
     memory = (_bytes(kernel) + _repeated_products(kernel)) / target.bytes_per_second
     if dots:
         return _with_dots(kernel, structure, dots, memory, target)
+    if len({node.axis for node in kernel.collectives}) > 1 and any(map(_slides, kernel.collectives)):
+        raise Refusal("neighbouring windows would no longer share their loads")
     arithmetic = _ops(kernel, structure, _rows_at_once(kernel)) / target.ops_per_second
 
     # One unit draws more than its share of the bandwidth, but must read a long row again for each pass over it.
@@ -63,16 +67,30 @@ def seconds(kernel: Kernel, target: Target) -> float:
 
     if not kernel.collectives:
         return target.launch_seconds + max(memory, arithmetic)
-    largest = max(kernel.accesses, key=traffic)
+    largest, main = max(kernel.accesses, key=traffic), max(kernel.collectives, key=work)
 
     def shared_out(axes: set[Var]) -> float:
         # A program takes several columns, to read whole memory transactions.
         columns = 16 if any(contiguous_run(largest, axis) > 1 for axis in axes) else 1
+        if main.axis in axes and main.axes.difference(axes, structure.resident, structure.splittable):
+            columns = _RUN  # and goes through all the rows
         return spread_over(max(points(axes) / columns, 1)) + _rereading(kernel, axes)
 
     splittable = (axis for axis in structure.splittable if _shares_out_all(kernel, structure, axis))
     split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
+
+
+def _slides(collective: Collective) -> bool:
+    """Whether it sums a window at most places of a large array, as a depthwise convolution does."""
+    return any(
+        collective.axis in load.address.variables
+        and points(load.axes) >= _OVERLAP * load.buffer.size
+        and points(load.axes - {collective.axis}) * _OVERLAP >= load.buffer.size
+        and any(contiguous_run(load, axis) > 1 for axis in collective.axes)
+        for load in reachable([collective])
+        if isinstance(load, Load) and traffic(load) > _CACHED_ROW
+    )
 
 
 def _reads_both_ways(kernel: Kernel, axis: Var) -> bool:

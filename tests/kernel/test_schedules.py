@@ -144,3 +144,31 @@ def test_no_kernel_of_whole_rows_reads_their_array_by_columns_too():
     for kernel in (lower_fusion(op) for op in module.entry.instructions if op.opcode == "fusion" and not is_packed(op)):
         for axis in analyse(kernel).resident:
             assert all(contiguous_run(x, axis) > 1 for x in kernel.accesses if points(x.axes) == 4096**2)
+
+
+def test_a_gradient_that_needs_a_total_over_the_rows_is_still_shared_out_by_rows():
+    def loss(logits, labels, mask):
+        logits = 30 * jnp.tanh(logits.astype(jnp.float32) / 30)
+        total = jax.nn.logsumexp(logits, -1)
+        losses = total - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0] + 1e-4 * total * total
+        return (losses * mask).sum() / mask.sum(), (logits.argmax(-1) == labels).mean()
+
+    rows = jax.ShapeDtypeStruct((4, 1024), jnp.int32)
+    logits = jax.ShapeDtypeStruct((4, 1024, 32000), jnp.bfloat16)
+    module = hlo.parse(trace_to_hlo(jax.value_and_grad(loss, has_aux=True), logits, rows, rows))
+    (gradient,) = (
+        code
+        for code in compile_module(module, "triton").program.codes
+        if any(argument.written and argument.dtype == "bf16" for argument in code.arguments)
+    )
+    assert gradient.programs > 1000
+
+
+def test_a_depthwise_convolution_stays_out_of_the_norm_that_follows_it():
+    def layer(x, w):
+        y = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 192)
+        return jax.nn.standardize(y)
+
+    shapes = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((64, 28, 28, 192), (7, 7, 1, 192)))
+    convolution, _ = compile_module(hlo.parse(trace_to_hlo(layer, *shapes)), "triton").program.codes
+    assert convolution.source.count("tl.store") > 1  # neighbouring results are made together
