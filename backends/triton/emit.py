@@ -186,8 +186,11 @@ def statements(writer: Writer, block: Sequence[Node | Loop], accumulators: Accum
 
 def _has_idle_threads(writer: Writer, store: Store) -> bool:
     """Threads repeat the loads of a small tile, and a result may overwrite an operand that another result needs."""
-    alike = sum(other.axes == store.axes for other in writer.kernel.stores)
-    return alike > 1 and math.prod(map(writer.schedule.block, store.axes)) < 32 * writer.schedule.num_warps
+    if math.prod(map(writer.schedule.block, store.axes)) >= 32 * writer.schedule.num_warps:
+        return False
+    sums = (node for node in writer.kernel.collectives if node.axes | {node.axis} == store.axes)
+    has_twin = any(other is not store and other.axes == store.axes for other in writer.kernel.stores)
+    return has_twin or not set(reachable([store])).issuperset(sums)
 
 
 def _loop(writer: Writer, loop: Loop) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from weakref import WeakKeyDictionary
 
 from hlo.ir import Computation, Instruction, post_order
-from hlo.kernel.ir import Collective, Dot, Kernel, Load, Node, Store, axes_of, reachable
+from hlo.kernel.ir import Collective, Dot, Kernel, Load, Node, Reduce, Store, axes_of, reachable
 from hlo.kernel.lower import lower_fusion
 from hlo.kernel.structure import analyse, downstream
 from hlo.kernel.updates import update_of
@@ -98,7 +98,16 @@ def _is_after_every_read(kernel: Kernel, store: Store, loads: Collection[Load], 
         return any(source in loads for source in sources)
 
     before = awaited(store)
-    if store not in readers or any(node in readers and node not in before for node in kernel.collectives):
+    is_read_later = any(node in readers and node not in before for node in kernel.collectives)
+    if store not in readers or (is_read_later and not _is_one_pass(kernel, store)):
         return False
     others = (other for other in kernel.stores if other is not store and reads_directly(other))
     return all(other.axes == store.axes and awaited(other) == before for other in others)
+
+
+def _is_one_pass(kernel: Kernel, store: Store) -> bool:
+    """Whether the store shares the one loop of all reductions, as where an update's norm is taken while it is made."""
+    later = downstream(kernel, kernel.collectives)
+    loops = {(node.axis, node.axes | {node.axis}) for node in kernel.collectives}
+    are_first = all(isinstance(node, Reduce) and node not in later for node in kernel.collectives)
+    return are_first and store not in later and [axes for _, axes in loops] == [store.axes]

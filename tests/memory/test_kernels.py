@@ -53,3 +53,19 @@ def test_an_update_that_reads_its_target_sees_the_old_values_beside_another_kern
     for donated in ((), (0,)):
         got, _ = hlo_jit(fn, backend=backend, donate_argnums=donated)(jnp.array(x), other)
         np.testing.assert_array_equal(got, fn(jnp.array(x), other)[0])
+
+
+def momentum_with_norms(velocity, gradient):
+    new = 2 * velocity + gradient
+    return new, (new * velocity).sum(), abs(velocity).max()
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", "cpu", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [20, 3001, 300_001])
+def test_an_update_is_made_in_place_while_its_norms_are_taken(size, backend):
+    arrays = np.random.default_rng(0).integers(-3, 4, (2, size)).astype(np.float32)
+    function = hlo_jit(momentum_with_norms, backend=backend, donate_argnums=0)
+    (part,) = function.lower(*arrays).survey().parts
+    assert not any("copy" in code.name for code in part.compile().program.codes)
+    for got, wanted in zip(function(jnp.array(arrays[0]), arrays[1]), momentum_with_norms(*arrays), strict=True):
+        np.testing.assert_array_equal(got, wanted)
