@@ -14,7 +14,7 @@ from hlo.backends.triton.schedule import Plan, Schedule, Stage, ceil_power
 from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, is_tf32, only_feeds_tf32
 from hlo.kernel.ir import Condition, Dot, Kernel, Load, Node
-from hlo.kernel.structure import analyse, downstream
+from hlo.kernel.structure import analyse, downstream, own_axes
 from hlo.kernel.transform import cut
 from hlo.passes.options import Target
 
@@ -22,6 +22,10 @@ _WIDEST_HEAD = 256  # a wider one is looped over
 _SHORTEST_TILED = 64
 _WORTH_COPYING = 192  # rows that share the keys
 _TOTALS_PER_WARP = 6144  # three quarters of its registers
+_LARGEST_TILE = (
+    1 << 16
+)  # elements; a product that the matrix units do not take has three axes, and compiles for minutes
+_LONG_LOOP = 1 << 14  # columns; its partial sums are small beside it, so a split may fill every multiprocessor thrice
 _SHORTEST_RUN = 128  # of columns, in a split
 
 
@@ -60,6 +64,21 @@ def applies(kernel: Kernel) -> bool:
     structure = analyse(kernel)
     stuck = (axis for axis in structure.sequential if axis not in structure.splittable and axis.size > _WIDEST_HEAD)
     return any(axis in dot.axes for axis in stuck for dot in dots)
+
+
+def also_applies(kernel: Kernel) -> bool:
+    """Whether short products are only reduced along one long axis, which a matrix schedule would split."""
+    dots, structure = [node for node in kernel.collectives if isinstance(node, Dot)], analyse(kernel)
+    looped = set(structure.sequential).difference(dot.axis for dot in dots)
+    if len(looped) != 1 or any(dot.axis.size > _WIDEST_HEAD // 2 or dot.axes != dots[0].axes for dot in dots):
+        return False
+    (columns,) = looped
+    is_reduced = columns.size > _WIDEST_HEAD and all(columns not in store.axes for store in kernel.stores)
+    return is_reduced and all(columns in own_axes(kernel, dot) for dot in dots) and not structure.resident
+
+
+def is_masked(kernel: Kernel) -> bool:
+    return any(isinstance(node, Condition) for node in kernel.nodes)
 
 
 def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
@@ -115,10 +134,12 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
             descending=_later_rows_do_more(kernel, rows),
         )
         totals = sum(math.prod(map(schedule.block, dot.axes)) for dot in dots if dot.axis == columns)
-        has_registers = totals <= _TOTALS_PER_WARP * schedule.num_warps
+        largest = max(math.prod(map(schedule.block, node.axes)) for node in kernel.nodes)
+        has_registers = totals <= _TOTALS_PER_WARP * schedule.num_warps and largest <= _LARGEST_TILE
         fits = has_registers and _shared_bytes(kernel, schedule, columns) <= target.local_bytes
         if fits or tile is _SMALL_TILES[-1]:
-            options += [(schedule, tile.together)] if tile not in _SMALL_TILES or len(options) < 2 else []
+            together = max(tile.together, 3 if columns.size >= _LONG_LOOP and rows.size > _FEW_ROWS else 1)
+            options += [(schedule, together)] if tile not in _SMALL_TILES or len(options) < 2 else []
     for schedule, together in options:
         runs = min(
             together * target.units // schedule.programs, columns.size // max(schedule.block(columns), _SHORTEST_RUN)
@@ -137,9 +158,10 @@ def _score_axes(kernel: Kernel) -> tuple[Var, Var]:
     after = downstream(kernel, [first])
     columns = next(c.axis for c in kernel.collectives if c in after and c.axis in first.axes)
     with_columns, without = first.inputs if columns in first.left.axes else first.inputs[::-1]
-    return max(
-        (axis for axis in kernel.axes if axis in without.axes - with_columns.axes), key=lambda a: a.size
-    ), columns
+    own = (axis for axis in kernel.axes if axis in without.axes - with_columns.axes)
+    dots = [node for node in kernel.collectives if isinstance(node, Dot)]
+    shared = {axis for dot in dots for axis in dot.left.axes & dot.right.axes}  # no tile runs along a batch
+    return max(own, key=lambda axis: (axis not in shared, axis.size)), columns
 
 
 def _shared_by_trips(dots: list[Dot], rows: Var, columns: Var) -> tuple[Load, ...]:

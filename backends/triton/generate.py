@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from hlo.alignment import aligned
 from hlo.backends.program import FusionCode
-from hlo.backends.triton import attention, loops, matrix, plain, pointwise, vector
+from hlo.backends.triton import attention, batch_sums, loops, matrix, plain, pointwise, vector
 from hlo.backends.triton.launches import Part, alone, together
 from hlo.backends.triton.schedule import Plan, Stage
 from hlo.ir import Instruction
@@ -21,8 +21,9 @@ from hlo.kernel.lower import lower_fusion
 from hlo.kernel.naming import kernel_name
 from hlo.kernel.sharing import is_packed, parts
 from hlo.kernel.structure import analyse
+from hlo.kernel.transform import without_dots
 from hlo.passes.loops.fusion import loop_kernel
-from hlo.passes.options import Options
+from hlo.passes.options import Options, Target
 
 
 def generate(fusion: Instruction, options: Options) -> FusionCode:
@@ -50,13 +51,40 @@ def _codes(fusion: Instruction, options: Options) -> Iterable[FusionCode]:
 
 def _plans(kernel: Kernel, options: Options) -> Iterator[Plan]:
     if any(isinstance(node, Dot) for node in kernel.collectives):
-        return (attention.plans if attention.applies(kernel) else matrix.plans)(kernel, options.target)
+        tiled = filter(_has_matrix_tiles, _with_dots(kernel, options.target))
+        first = next(tiled, None)
+        return chain([first], tiled) if first else plain.plans(without_dots(kernel), options.target)
     wider = jammed(jammed_window(kernel, contract=not options.strict))
     if wider is kernel:
         return _without_dots(kernel, options)
     forms = (kernel, wider) if pointwise.is_light(kernel) and has_gaps(wider) else (wider, kernel)
-    first, second = (_without_dots(form, options) for form in forms)
-    return chain(islice(first, 1), islice(second, 1), first, second)
+    return _best_of_each_first(*(_without_dots(form, options) for form in forms))
+
+
+def _has_matrix_tiles(plan: Plan) -> bool:
+    """Whether each product's tile runs along one axis of each side. Unlike batches may allow no such plan."""
+    return all(
+        sum(schedule.block(axis) > 1 for axis in axes) == count
+        for kernel, schedule in plan.stages
+        for dot in kernel.collectives
+        if isinstance(dot, Dot)
+        for axes, count in ((dot.axes & dot.left.axes, 1), (dot.axes & dot.right.axes, 1), (dot.axes, 2))
+    )
+
+
+def _best_of_each_first(*kinds: Iterator[Plan]) -> Iterator[Plan]:
+    return chain(*(islice(plans, 1) for plans in kinds), *kinds)
+
+
+def _with_dots(kernel: Kernel, target: Target) -> Iterator[Plan]:
+    if batch_sums.applies(kernel):
+        return batch_sums.plans(kernel, target)
+    if attention.applies(kernel):
+        return attention.plans(kernel, target)
+    if not attention.also_applies(kernel):
+        return matrix.plans(kernel, target)
+    kinds = (attention, matrix) if attention.is_masked(kernel) else (matrix, attention)
+    return _best_of_each_first(*(kind.plans(kernel, target) for kind in kinds))
 
 
 def _without_dots(kernel: Kernel, options: Options) -> Iterator[Plan]:

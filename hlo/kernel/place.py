@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from hlo.indexing import ZERO, Expr, Index, delinearize, linearize
 from hlo.ir import Instruction
@@ -63,12 +64,22 @@ def _seed_reduce(lowering: Lowering, op: Instruction) -> Homes:
     yield op, index
 
 
-def _seed_dot(lowering: Lowering, dot: Instruction) -> Homes:
+def _seed_dot(lowering: Lowering, dot: Instruction, *, batch_apart: bool = False) -> Homes:
     batch, rows, _ = map(len, products.dot_dims(dot, 0))
-    groups = range(batch), range(batch, batch + rows), range(batch + rows, dot.shape.rank)
+    groups = [range(batch), range(batch, batch + rows), range(batch + rows, dot.shape.rank)]
+    # Heads that share their keys in this product may each have their own in another.
+    others = (op for op in lowering.region.members if op.opcode == "dot")
+    if dot in _fed_by_dots(lowering.region) and max(map(_batch_size, others)) > _batch_size(dot):
+        groups[1:] = [range(dim, dim + 1) for dim in range(batch, dot.shape.rank)]
+    if batch_apart:
+        groups[:1] = [range(dim, dim + 1) for dim in range(batch)]
     index = spread_over(lowering, dot.dims, groups)
     _reduce_over(lowering, dot, products.contracted_dims(dot))
     yield dot, index
+
+
+def _batch_size(dot: Instruction) -> int:
+    return math.prod(dot.dims[: len(products.dot_dims(dot, 0)[0])])
 
 
 def _seed_convolution(lowering: Lowering, op: Instruction) -> Homes:
@@ -115,9 +126,13 @@ def place(region: Region) -> Lowering:
     fed = _fed_by_dots(region)  # of two chained products, the later has the kernel's parallel axes
     heroes = sorted(filter(is_hero, region.members), key=lambda op: (rank[op.opcode], op not in fed, -_work(op)))
     for hero in heroes[:_HEROES_TRIED]:
-        lowering = Lowering(region)
-        if _spread(lowering, SEEDS[hero.opcode](lowering, hero)):
-            return lowering
+        seeds = [SEEDS[hero.opcode]]
+        if len(hero.attributes.get("lhs_batch_dims", ())) > 1 and any(op.opcode == "reduce" for op in heroes):
+            seeds.append(partial(_seed_dot, batch_apart=True))  # for a sum over part of the batch
+        for seed in seeds:
+            lowering = Lowering(region)
+            if _spread(lowering, seed(lowering, hero)):
+                return lowering
     # With no hero the largest root is walked in memory order. Where a hero is read only through slices, such as the
     # gates of an LSTM, the root's rows and columns serve as the hero's.
     lowering = Lowering(region)

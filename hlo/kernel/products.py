@@ -38,6 +38,11 @@ def contracted_dims(dot: Instruction) -> list[int]:
     return [dot.operands[0].dims[dim] for dim in dot_dims(dot, 0)[2]]
 
 
+def free_size(dot: Instruction, side: int) -> int:
+    """The rows of a dot, or its columns."""
+    return math.prod(dot.operands[side].dims[dim] for dim in dot_dims(dot, side)[1])
+
+
 def is_thin(dot: Instruction) -> bool:
     """Whether it multiplies so few rows by one matrix that it takes as long as reading that."""
     if dot.opcode != "dot" or dot.attributes.get("lhs_batch_dims"):

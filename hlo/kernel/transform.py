@@ -30,6 +30,16 @@ def cut(kernel: Kernel, axis: Var, sizes: Sequence[int]) -> tuple[Kernel, list[V
     return Kernel.over(axes, graph.rebuild(kernel.stores, position, totals), kernel.split), parts
 
 
+def without_dots(kernel: Kernel) -> Kernel:
+    """The kernel with plain sums of products, for no matrix unit."""
+    while dot := next((node for node in kernel.collectives if isinstance(node, Dot)), None):
+        graph = Graph()
+        factors = (graph.convert(side, dot.dtype) for side in graph.rebuild(dot.inputs, {}))
+        total = fold(graph, "add", graph.compute("multiply", dot.dtype, *factors), [dot.axis])
+        kernel = Kernel.over(kernel.axes, graph.rebuild(kernel.stores, {}, {dot: total}))
+    return kernel
+
+
 def scratch_end(kernel: Kernel) -> int:
     """The first byte of scratch past all that the kernel uses."""
     return max((_end(buffer) for buffer in kernel.buffers if buffer.role == "scratch"), default=0)

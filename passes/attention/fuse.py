@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, takewhile
 
 from hlo.ir import Computation, Instruction, Module, post_order
-from hlo.kernel.ir import Refusal
+from hlo.kernel.ir import Dot, Refusal
 from hlo.kernel.lower import lower
+from hlo.kernel.products import contracted_dims, free_size
 from hlo.kernel.region import Region
 from hlo.kernel.views import STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
-from hlo.passes.attention import region, shift
-from hlo.passes.attention.region import MOVES, Scores
+from hlo.passes.attention import chains, region, shift
+from hlo.passes.attention.region import MOVES, Scores, Softmax
 from hlo.passes.attention.sinks import Sinks, Sum
-from hlo.passes.attention.widen import widen
+from hlo.passes.attention.widen import widen, widen_after
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.groups import free_instructions
 from hlo.passes.fusion.outline import outline, scheduled_computations
@@ -23,33 +24,44 @@ from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import remove_dead_code
 
 _CHEAP_MASK_OPS = 24  # a mask that heads share is stored if it takes more than this
+_STREAMED = ELEMENTWISE | MOVES | {"gather"}
+_FEW_ROWS = 16  # one tile
+_LONG_STREAM = 1 << 12  # elements of one head's keys
 _LOAD_OPS = 8
+_MOST_PRODUCTS = 2  # whose totals share the registers of one kernel
 _SMALLEST_PLANE = 64  # rows; a mask with fewer is small enough to store
 
 
 def fuse_attention(module: Module, options: Options) -> bool:
-    """Needs core HLO. Puts each `dot`, elementwise ops, softmax, `dot`, and its gradient, in fusions of their own."""
+    """Needs core HLO. Puts each `dot`, elementwise ops, softmax, `dot`, and its gradient, in fusions of their own.
+
+    On a GPU it then does the same where there is no softmax.
+    """
     changed = False
     for computation in scheduled_computations(module):
-        order = {op: number for number, op in enumerate(computation.post_order())}
-        free: set[Instruction] | None = None
-        for peak in [op for op in order if op.opcode == "reduce"]:
+        attention = _Attention(computation, options)
+        peaks, dots = ([op for op in attention.order if op.opcode == opcode] for opcode in ("reduce", "dot"))
+        for peak in peaks:
             try:
-                scores = _fusible_scores(computation, peak, options)
+                softmax = _fusible_scores(computation, peak, options)
             except Refusal as refusal:
                 reasons.record_missed_attention(peak, str(refusal))
                 changed = True
                 continue
-            if scores:
-                free = free or free_instructions((op for op in order if op in computation.instructions), ())
-                _Attention(computation, order, free).fuse(scores)
+            if softmax:
+                attention.fuse_softmax(softmax)
+                changed = True
+        for dot in dots if options.target.platform == "gpu" and not options.strict else ():
+            chain = chains.find(dot) if dot in computation.instructions else None
+            if chain and options.allows("attention", dot):
+                attention.fuse_chain(dot, chain)
                 changed = True
     if changed:
         remove_dead_code(module, options)
     return changed
 
 
-def _fusible_scores(computation: Computation, peak: Instruction, options: Options) -> Scores | None:
+def _fusible_scores(computation: Computation, peak: Instruction, options: Options) -> Softmax | None:
     weight = region.weight_of(peak) if peak in computation.instructions else None
     scores = region.find(peak, weight) if weight else None
     if scores and options.strict:
@@ -66,32 +78,56 @@ def _fusible_scores(computation: Computation, peak: Instruction, options: Option
 
 
 class _Attention:
-    def __init__(self, computation: Computation, order: dict[Instruction, int], free: Collection[Instruction]) -> None:
-        self.computation, self.order, self.free = computation, order, free
+    def __init__(self, computation: Computation, options: Options) -> None:
+        self.computation, self.options = computation, options
+        self.order = {op: number for number, op in enumerate(computation.post_order())}
+        self.free: Collection[Instruction] = ()
         self._costs: dict[Instruction, float] = {}
 
-    def fuse(self, found: Scores) -> None:
-        self.start = self.order[found.peak]
+    def fuse_softmax(self, found: Softmax) -> None:
+        self._begin(found.peak)
         scores = region.find(*widen(self.computation, found))
         assert scores, "widening keeps the structure"
+        sinks = self._rewritten(scores, [scores.peak])
+        self._outline_all(sinks.along_rows, sinks.along_keys, *([lone] for lone in sinks.reductions))
+        statistics = [op for op in (scores.peak, *sinks.totals) if op in self.computation.instructions]
+        self._outline(sinks.online, statistics)
+
+    def fuse_chain(self, dot: Instruction, scores: Scores) -> None:
+        self._begin(min(scores.index, key=lambda op: self.order.get(op, math.inf)))
+        if chains.has_exponential_total(scores):
+            statistics = [op for op in scores.sinks() if op.opcode == "reduce"]
+            widen_after(self.computation, scores, {op for op in scores.index if not self._reaches(statistics, op)})
+            scores = chains.scores_of(dot)
+        sinks = self._rewritten(scores, [])
+        self._outline_all(sinks.along_rows, [*sinks.along_keys, *sinks.reductions])
+
+    def _begin(self, first: Instruction) -> None:
+        self.start = self.order[first]
+        self.free = self.free or free_instructions((op for op in self.order if op in self.computation.instructions), ())
+
+    def _rewritten(self, scores: Scores, peaks: Collection[Instruction]) -> Sinks:
         self.scores = scores
-        sinks = Sinks(self.computation, scores, lambda op: self._reaches([scores.peak], op))
+        sinks = Sinks(self.computation, scores, lambda op: bool(peaks) and self._reaches(peaks, op))
         old, count = scores.sinks(), len(self.computation.instructions)
         sinks.rewrite()
         added = len(self.computation.instructions) - count
         for op in [*old, *islice(reversed(self.computation.instructions), added)]:
             self.computation.remove_if_dead(op)
         self._number_new()
-        along_rows = sinks.along_rows
-        while along_rows:  # the gradients of keys and values share their scores
-            first, *along_rows = along_rows
-            second = next((other for other in along_rows if self._can_share(first, other)), None)
-            self._outline([first, second] if second else [first])
-            along_rows = [other for other in along_rows if other is not second]
-        for lone in (*sinks.along_keys, *sinks.reductions):
-            self._outline([lone])
-        statistics = [op for op in (scores.peak, *sinks.totals) if op in self.computation.instructions]
-        self._outline(sinks.online, statistics)
+        return sinks
+
+    def _outline_all(self, along_rows: Sequence[Sum], *others: Sequence[Sum]) -> None:
+        """Sums of one kind share their scores where they can, as the gradients of keys and values do."""
+        columns = [Sum(op, op) for op in self.scores.sums_over_rows()]
+        over_batch = [[Sum(op, op)] for op in self.scores.sums_over_batch() if self.options.target.platform == "gpu"]
+        for waiting in ([*along_rows, *columns], *others, *filter(self._is_tiled, over_batch)):
+            while waiting:
+                group = list(waiting[:1])
+                for other in waiting[1:]:
+                    group += [other] if self._can_share(group, other) else []
+                waiting = [other for other in waiting if other not in group]
+                self._outline(group)
 
     def _reaches(self, sources: Collection[Instruction], op: Instruction) -> bool:
         start = min(self.order.get(source, self.start) for source in sources)
@@ -113,16 +149,27 @@ class _Attention:
                     self.order[user] = self.order[op]
                     new.append(user)
 
-    def _can_share(self, *sums: Sum) -> bool:
-        members, roots = self._members(sums, ()), [one.stored for one in sums]
-        inputs = _inputs(members)
-        if any(self._reaches(roots, op) for op in inputs):
+    def _can_share(self, group: Sequence[Sum], other: Sum) -> bool:
+        sums = [*group, other]
+        members = self._members(sums, ())
+        if other.op.opcode == "dot" and sum(one.op.opcode == "dot" for one in group) == _MOST_PRODUCTS:
             return False
+        if other.op.opcode != "dot" and _dot_count(members) > _dot_count(self._members(group, ())):
+            return False
+        return not any(self._reaches([one.stored for one in sums], op) for op in _inputs(members)) and self._is_tiled(
+            sums
+        )
+
+    def _is_tiled(self, sums: Sequence[Sum]) -> bool:
+        """Whether they make one kernel, in which the matrix units take all products or none."""
+        members, roots = self._members(sums, ()), [one.stored for one in sums]
+        inputs = {op: op.shape for op in _inputs(members)}
         try:
-            lower(Region(members, {op: op.shape for op in inputs}, roots, [root.shape for root in roots]))
+            kernel = lower(Region(members, inputs, roots, [root.shape for root in roots]))
         except Refusal:
             return False
-        return True
+        tiled = sum(isinstance(node, Dot) for node in kernel.collectives)
+        return tiled >= _dot_count(members) or (not tiled and sums[0].op.opcode == "dot")
 
     def _outline(self, sums: Sequence[Sum], statistics: Sequence[Instruction] = ()) -> None:
         """Fuse `sums` with `statistics`, which are stored too if anything else needs them."""
@@ -155,16 +202,32 @@ class _Attention:
         def is_member(op: Instruction, feeds_dot: bool) -> bool:
             if op in own or op in self.scores.index or op in self.free or op.opcode in STATIC_VIEWS:
                 return True
+            if op in streamed:
+                return True
             if op.opcode not in ELEMENTWISE or feeds_dot:
                 return op.opcode == "constant" and op.shape.size == 1
             return self._is_recomputed(op) or self._reaches(own, op)
 
+        dots = (op for op in (*self.scores.index, *own) if op.opcode == "dot" and op in self.computation.instructions)
+        streamed = {op for dot in dots for op in self._streamed(dot)}
         read: set[Instruction] = set()  # views of what dots read straight from memory
         return dict.fromkeys(post_order([*(one.stored for one in sums), *statistics], inside))
 
+    def _streamed(self, dot: Instruction) -> Iterator[Instruction]:
+        """What makes the keys or values of a few rows, which are read just once: a paged or a quantised cache, say."""
+        for side, operand in enumerate(dot.operands):
+            is_long = free_size(dot, side) * math.prod(contracted_dims(dot)) >= _LONG_STREAM
+            if operand not in self.scores.index and free_size(dot, 1 - side) <= _FEW_ROWS and is_long:
+
+                def makers(op: Instruction, size: int = operand.shape.size) -> list[Instruction]:
+                    alone = (o for o in op.operands if len(o.users) == 1 and o.shape.size == size)
+                    return [o for o in alone if o.opcode in _STREAMED and o not in self.scores.index]
+
+                yield from post_order([dot], makers)[:-1]
+
     def _is_recomputed(self, op: Instruction) -> bool:
         """Whether a value beside the scores is better computed in the kernel than stored."""
-        if op.shape.size == self.scores.weight.shape.size:
+        if op.shape.size == self.scores.row.size * self.scores.key.size:
             return True
         return (
             op.shape.size >= _SMALLEST_PLANE * self.scores.key.size
@@ -181,6 +244,10 @@ class _Attention:
             own = OPS[node.opcode].flops if node.opcode in ELEMENTWISE or node.opcode in STATIC_VIEWS else _LOAD_OPS
             self._costs.setdefault(node, own + sum(self._costs[operand] for operand in operands(node)))
         return self._costs[op]
+
+
+def _dot_count(members: Collection[Instruction]) -> int:
+    return sum(op.opcode == "dot" for op in members)
 
 
 def _inputs(members: Collection[Instruction]) -> list[Instruction]:

@@ -1,4 +1,4 @@
-"""The instructions that are as large as a softmax's scores, and those that reduce them.
+"""The instructions that are as large as attention's scores, and those that reduce them.
 
 Each has an index in two variables, `ROW` and `KEY`, so the order and grouping of dimensions do not matter.
 """
@@ -6,7 +6,7 @@ Each has an index in two variables, `ROW` and `KEY`, so the order and grouping o
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hlo.dtypes import F64
@@ -31,8 +31,6 @@ Placed = tuple[Instruction, Index]  # an array, and where it is read for one row
 
 @dataclass
 class Scores:
-    peak: Instruction  # the maximum of each row
-    weight: Instruction  # exp(scores - peak)
     row: Var
     key: Var
     index: dict[Instruction, Index] = field(default_factory=dict)  # the dots that make scores, and all that follows
@@ -47,6 +45,26 @@ class Scores:
             return False
         kept = self.kept(op)
         return op.operands[0] in self.index and op.shape.size == self.row.size and self.key not in variables_of(kept)
+
+    def sums_over_batch(self) -> list[Instruction]:
+        """The sums over some dimensions of the batch, such as the gradient of a bias that examples share."""
+        batch = set.intersection(*(batch for batch, _ in self._source_parts()))
+        return [op for op, summed in self._sums() if summed <= batch]
+
+    def sums_over_rows(self) -> list[Instruction]:
+        """The sums of each column of each matrix of scores."""
+        return [op for op, summed in self._sums() if all(summed == rows for _, rows in self._source_parts())]
+
+    def _sums(self) -> Iterator[tuple[Instruction, set[Expr]]]:
+        for op in dict.fromkeys(user for score in self.index for user in score.users if user.opcode == "reduce"):
+            if not op.shape.is_tuple and is_sum(op) and (index := self.index.get(op.operands[0])):
+                yield op, {index[dim] for dim in op.attributes["dimensions"] if index[dim].terms}
+
+    def _source_parts(self) -> Iterator[tuple[set[Expr], set[Expr]]]:
+        """For each dot that makes scores, the indices of its batch and of its rows."""
+        for dot in (op for op in self.index if op.opcode == "dot"):
+            index, rank = self.index[dot], len(dot_dims(dot, 0)[0])
+            yield set(index[:rank]), {expr for expr in index[rank:] if self.row in expr.variables}
 
     def kept(self, reduce: Instruction) -> Index:
         index = self.index.get(reduce.operands[0], ())
@@ -65,6 +83,12 @@ class Scores:
     def parts(self, dot: Instruction, side: int) -> list[list[Expr]]:
         """The batch, free and contracting parts of the index of a dot's operand."""
         return [[self.index[dot.operands[side]][dim] for dim in dims] for dims in dot_dims(dot, side)]
+
+
+@dataclass(kw_only=True)
+class Softmax(Scores):
+    peak: Instruction  # the maximum of each row
+    weight: Instruction  # exp(scores - peak)
 
 
 def variables_of(exprs: Iterable[Expr]) -> set[Var]:
@@ -86,15 +110,15 @@ def weight_of(peak: Instruction) -> Instruction | None:
     return None
 
 
-def find(peak: Instruction, weight: Instruction) -> Scores | None:
+def find(peak: Instruction, weight: Instruction) -> Softmax | None:
     """The scores around a softmax. None if they come from no dot; `Refusal` if they do, but cannot be fused."""
     logits = peak.operands[0]
     keys = logits.shape.size // peak.shape.size
-    scores = Scores(peak, weight, Var("row", 0, peak.shape.size - 1), Var("key", 0, keys - 1))
+    scores = Softmax(Var("row", 0, peak.shape.size - 1), Var("key", 0, keys - 1), peak=peak, weight=weight)
     if not _paths_from_dots(logits) or keys == 1:
         return None
     rows, columns = delinearize(scores.row.expr, peak.dims), delinearize(scores.key.expr, reduced_dims(peak))
-    _spread(scores, logits, reduced_operand_index(peak, rows, columns))
+    spread(scores, logits, reduced_operand_index(peak, rows, columns))
     if not any(op.opcode == "dot" for op in scores.sinks()):
         return None
     depth = max(math.prod(contracted_dims(op)) for op in scores.index if op.opcode == "dot")
@@ -148,6 +172,12 @@ def source_of(scores: Scores, op: Instruction, index: Index) -> Placed:
     return op, index
 
 
+def unmoved(op: Instruction) -> Instruction:
+    while op.opcode in MOVES:
+        op = op.operands[0]
+    return op
+
+
 def _same_size_operands(op: Instruction) -> list[Instruction]:
     return [o for o in op.operands if o.shape.size == op.shape.size] if op.opcode in _SAME_SIZE else []
 
@@ -161,7 +191,8 @@ def _paths_from_dots(op: Instruction) -> set[Instruction]:
     return found
 
 
-def _spread(scores: Scores, logits: Instruction, start: Index) -> None:
+def spread(scores: Scores, logits: Instruction, start: Index) -> None:
+    """Gives an index to all that follows from `logits` elementwise, and to the dots that join in."""
     from_dots: dict[Instruction, bool] = {}
     pending = [(logits, start)]
     while pending:

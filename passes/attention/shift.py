@@ -12,7 +12,7 @@ from typing import NamedTuple
 from hlo.indexing import Index
 from hlo.ir import Computation, Instruction
 from hlo.kernel import views
-from hlo.passes.attention.region import MOVES, Placed, Scores, constant_of, is_sum, source_of
+from hlo.passes.attention.region import MOVES, Placed, Softmax, constant_of, is_sum, source_of
 
 
 class _Monomial(NamedTuple):
@@ -25,7 +25,7 @@ class _Monomial(NamedTuple):
         return _Monomial(self.scale * other.scale**power, Counter({op: n for op, n in powers.items() if n}))
 
 
-def comparisons_with_peak(scores: Scores) -> list[Instruction]:
+def comparisons_with_peak(scores: Softmax) -> list[Instruction]:
     return [
         op
         for op, index in scores.index.items()
@@ -33,7 +33,7 @@ def comparisons_with_peak(scores: Scores) -> list[Instruction]:
     ]
 
 
-def drop_shift_gradient(computation: Computation, scores: Scores) -> bool:
+def drop_shift_gradient(computation: Computation, scores: Softmax) -> bool:
     """Drop each term of a sum that is `(x == max(x)) * g / count` with a `g` that is provably zero."""
     marks, dropped = comparisons_with_peak(scores), False
     for op in [op for op in scores.index if op.opcode in ("add", "subtract") and marks]:
@@ -46,7 +46,7 @@ def drop_shift_gradient(computation: Computation, scores: Scores) -> bool:
     return dropped
 
 
-def _cancels(scores: Scores, total: Instruction) -> bool:
+def _cancels(scores: Softmax, total: Instruction) -> bool:
     """Whether `total` is a row's sum of `(x + y * sum(z)) * weight`, where `x * weight = -y * z * sum(weight)`."""
     if not _is_row_sum(scores, total):
         return False
@@ -72,11 +72,11 @@ def _cancels(scores: Scores, total: Instruction) -> bool:
     return False
 
 
-def _is_row_sum(scores: Scores, op: Instruction) -> bool:
+def _is_row_sum(scores: Softmax, op: Instruction) -> bool:
     return scores.is_row_reduction(op) and is_sum(op)
 
 
-def _term(scores: Scores, row_sum: Instruction) -> _Monomial:
+def _term(scores: Softmax, row_sum: Instruction) -> _Monomial:
     return _monomial(row_sum.operands[0], scores.index[row_sum.operands[0]])
 
 

@@ -21,11 +21,13 @@ from hlo.passes.attention.region import (
     MOVES,
     Placed,
     Scores,
+    Softmax,
     constant_of,
     digit_stride,
     is_moderate,
     is_sum,
     source_of,
+    unmoved,
     variables_of,
 )
 from hlo.passes.attention.widen import unwidened
@@ -69,6 +71,8 @@ class Sinks:
 
     def __init__(self, computation: Computation, scores: Scores, follows_peak: Callable[[Instruction], bool]) -> None:
         self.computation, self.scores, self.follows_peak = computation, scores, follows_peak
+        self.peak = scores.peak if isinstance(scores, Softmax) else None
+        self.weight = scores.weight if isinstance(scores, Softmax) else None
         self.build = Builder(computation)
         self.online: list[Sum] = []  # results that can be summed beside the running maximum
         self.along_keys: list[Sum] = []
@@ -78,9 +82,9 @@ class Sinks:
         self._forward: list[_Forward] = []
 
     def rewrite(self) -> None:
-        scores, sinks = self.scores, self.scores.sinks()
-        sums = [op for op in sinks if op.opcode == "reduce" and op is not scores.peak]
-        self.totals = [op for op in sums if _unmoved(op.operands[0]) is scores.weight and is_sum(op)]
+        sinks = self.scores.sinks()
+        sums = [op for op in sinks if op.opcode == "reduce" and op is not self.peak]
+        self.totals = [op for op in sums if unmoved(op.operands[0]) is self.weight and is_sum(op)]
         for dot in (op for op in sinks if op.opcode == "dot"):
             self._dot(dot)
         for reduce in sums:
@@ -94,19 +98,15 @@ class Sinks:
         batch, free, summed = scores.parts(dot, side)
         operand, given = dot.operands[side], dot.operands[1 - side]
         is_exact = any(precision != "default" for precision in dot.attributes.get("operand_precision", ()))
-        other = given if is_exact else unwidened(given)
+        other = given if is_exact or not self.weight else unwidened(given)
         along_keys = scores.key in variables_of(summed)
         product = self._factor(operand, scores.index[operand], rows=True) if along_keys else None
         width = [_FEATURE] * len(dot_dims(dot, 1 - side)[1])
         index = (*batch, *(width + free if side else free + width))
-        is_online = (
-            product is not None
-            and not self.online
-            and self._is_online(product)
-            and not self.follows_peak(given)
-            and None not in map(digit_stride, batch + free)
-        )
-        if not (is_online and product):
+        has_plain_rows = product is not None and None not in map(digit_stride, batch + free)
+        is_online = bool(has_plain_rows and product and not self.online and self._is_online(product))
+        is_online = is_online and not self.follows_peak(given)
+        if not (product and (is_online or (has_plain_rows and not self.weight))):
             product = self._factor(operand, scores.index[operand], rows=False)
         takes_other_type = operand.dtype.is_float and other.dtype.is_float and other.dtype.bits > 8
         dtype = other.dtype if takes_other_type else operand.dtype
@@ -189,16 +189,16 @@ class Sinks:
 
     def _is_online(self, product: Product) -> bool:
         reads = [factor.op for factor in product.factors]
-        if self.scores.weight not in reads:
+        if self.weight is None or self.weight not in reads:
             return False
-        reads.remove(self.scores.weight)
+        reads.remove(self.weight)
         if any(self.follows_peak(op) for op in reads):
             return False
         return all(self._is_inverse_total(op) or not self.follows_peak(op) for op, _ in product.rows)
 
     def _is_at_most_one(self, product: Product) -> bool:
         """Whether the core is made of nothing but the weight and masks."""
-        return all(factor.op is self.scores.weight or _is_mask(factor.op) for factor in product.factors)
+        return all(factor.op is self.weight or _is_mask(factor.op) for factor in product.factors)
 
     def _is_inverse_total(self, op: Instruction) -> bool:
         if op.opcode != "divide" or constant_of(op.operands[0]) != 1:
@@ -297,12 +297,6 @@ class Sinks:
         target = order(index)
         op = build.reshape(build.transpose(op, order(own)), [dims[dim] for dim in target])
         return build.broadcast(build.transpose(op, [target.index(dim) for dim in sorted(target)]), dims, sorted(target))
-
-
-def _unmoved(op: Instruction) -> Instruction:
-    while op.opcode in MOVES:
-        op = op.operands[0]
-    return op
 
 
 def _rounds_to_16_bits(op: Instruction) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from itertools import islice
 
 import numpy as np
@@ -14,7 +15,7 @@ from hlo.kernel.arithmetic import LN2
 from hlo.kernel.graph import is_narrow
 from hlo.kernel.reductions import simple_combiner
 from hlo.kernel.region import APPROXIMATE
-from hlo.passes.attention.region import MOVES, Scores, constant_of, is_moderate
+from hlo.passes.attention.region import MOVES, Scores, Softmax, constant_of, is_moderate, unmoved
 
 _LARGEST = float(np.finfo(np.float32).max)
 _HUGE = _LARGEST / 256
@@ -26,17 +27,29 @@ def unwidened(op: Instruction) -> Instruction:
     return op.operands[0] if is_copy and op.operands[0].dtype.is_float else op
 
 
-def widen(computation: Computation, scores: Scores) -> tuple[Instruction, Instruction]:
+def widen(computation: Computation, scores: Softmax) -> tuple[Instruction, Instruction]:
     """Replace the scores by equal ones in f32. Returns the new maximum and weight."""
-    return _Widener(computation, scores).run()
+    before = post_order([scores.peak.operands[0]], lambda op: (o for o in op.operands if o in scores.index))
+    return _Widener(computation, scores, set(before)).softmax(scores)
+
+
+def widen_after(computation: Computation, scores: Scores, before: Collection[Instruction]) -> None:
+    """The same for the scores other than those `before` any reduction of their rows, which stay as they are."""
+    _Widener(computation, scores, before).finish({})
 
 
 def _casts_back(convert: Instruction) -> bool:
     """Whether a convert reads what another has rounded to 16 bits."""
-    op = convert.operands[0]
-    while op.opcode in MOVES:
-        op = op.operands[0]
+    op = unmoved(convert.operands[0])
     return op.opcode == "convert" and op.dtype.bits == 16
+
+
+def _peak_is_private(scores: Softmax) -> bool:
+    """Whether only the weight reads the maximum, so that it may be in other units."""
+    op = scores.weight.operands[0]
+    while len(op.users) == 1 and op is not scores.peak:
+        op = op.operands[-1]
+    return len(op.users) == 1 and constant_of(scores.peak.operands[1]) == -math.inf
 
 
 def _scaled_fill(fill: float, factor: float) -> float:
@@ -47,27 +60,24 @@ def _scaled_fill(fill: float, factor: float) -> float:
 
 
 class _Widener:
-    def __init__(self, computation: Computation, scores: Scores) -> None:
-        self.computation, self.scores = computation, scores
-        self.build = Builder(computation)
+    def __init__(self, computation: Computation, scores: Scores, before: Collection[Instruction]) -> None:
+        self.computation, self.before = computation, before
+        self.build, self.count = Builder(computation), len(computation.instructions)
         self.new: dict[Instruction, Instruction] = {}
         self.reciprocals: dict[Instruction, Instruction] = {}
-        inside = scores.index
-        self.before = set(post_order([scores.peak.operands[0]], lambda op: (o for o in op.operands if o in inside)))
+        self.old = post_order(scores.index, lambda op: (o for o in op.operands if o in scores.index))
+        self.reductions = [op for op in scores.sinks() if op.opcode == "reduce" and op.dtype.is_float]
         dots = [op for op in self.before if op.opcode == "dot"]
         # Rounding its operands to 16 bits has already cost each score more than the fast functions will.
         self.is_coarse = all(is_narrow(unwidened(operand).dtype) for dot in dots for operand in dot.operands)
 
-    def run(self) -> tuple[Instruction, Instruction]:
-        scores, build, count = self.scores, self.build, len(self.computation.instructions)
-        old = post_order(scores.index, lambda op: (o for o in op.operands if o in scores.index))
-        reductions = [op for op in scores.sinks() if op.opcode == "reduce" and op.dtype.is_float]
-        shifted = scores.weight.operands[0]
-        for op in (op for op in old if op in self.before):
+    def softmax(self, scores: Softmax) -> tuple[Instruction, Instruction]:
+        build, shifted = self.build, scores.weight.operands[0]
+        for op in (op for op in self.old if op in self.before):
             self.new[op] = self._rewritten(op)
         build.metadata = scores.weight.metadata
         logits = self.new[scores.peak.operands[0]]
-        in_bits = self._scaled(logits, 1 / LN2) if self._peak_is_private() else None
+        in_bits = self._scaled(logits, 1 / LN2) if _peak_is_private(scores) else None
         logits = in_bits or logits
         peak = self._reduce(scores.peak, logits)
         kept = [dim for dim in range(logits.shape.rank) if dim not in peak.attributes["dimensions"]]
@@ -77,27 +87,26 @@ class _Widener:
         self.new[shifted], self.new[scores.weight] = difference, weight
         for move in post_order(shifted.operands[:1], lambda op: () if op in self.before else op.operands)[1:]:
             self.new |= {op: self._moved(move, self.new[op]) for op in (shifted, scores.weight)}
-        for op in (op for op in old if op not in self.new):
+        self.finish({scores.peak: peak})
+        return peak, weight
+
+    def finish(self, done: Mapping[Instruction, Instruction]) -> None:
+        """Rewrites all else that follows a reduction, and puts the new instructions in place of the old."""
+        build, changed = self.build, [op for op in self.old if op in self.new or op not in self.before]
+        for op in (op for op in changed if op not in self.new):
             self.new[op] = self._rewritten(op)
-        replacements = {op: self.new[op] for op in old} | {scores.peak: peak}
-        replacements |= {op: self._reduce(op, self.new[op.operands[0]]) for op in reductions if op is not scores.peak}
+        reductions = (op for op in self.reductions if op not in done and op.operands[0] in changed)
+        replacements = {op: self.new[op] for op in changed} | {**done}
+        replacements |= {op: self._reduce(op, self.new[op.operands[0]]) for op in reductions}
         for op, wide in replacements.items():
             build.metadata = op.metadata
             self.computation.replace_uses(op, build.convert(wide, op.dtype))
-        added = islice(reversed(self.computation.instructions), len(self.computation.instructions) - count)
+        added = islice(reversed(self.computation.instructions), len(self.computation.instructions) - self.count)
         for op in [*added, *replacements]:
             self.computation.remove_if_dead(op)
-        return peak, weight
 
     def _moved(self, move: Instruction, op: Instruction) -> Instruction:
         return self.build.op(move.opcode, op, shape=move.shape.with_dtype(F32), **move.attributes)
-
-    def _peak_is_private(self) -> bool:
-        """Whether only the weight reads the maximum, so that it may be in other units."""
-        op = self.scores.weight.operands[0]
-        while len(op.users) == 1 and op is not self.scores.peak:
-            op = op.operands[-1]
-        return len(op.users) == 1 and constant_of(self.scores.peak.operands[1]) == -math.inf
 
     def _reduce(self, op: Instruction, values: Instruction) -> Instruction:
         self.build.metadata = op.metadata
@@ -145,7 +154,7 @@ class _Widener:
             if op.opcode == "divide" and op not in self.before and op.operands[1].opcode == "broadcast":
                 return build.op("multiply", operands[0], self._reciprocal(op.operands[1]))
         result = build.op(op.opcode, *operands, shape=shape, **op.attributes)
-        if op.opcode == "tanh" and self.is_coarse:
+        if (op.opcode == "tanh" and self.is_coarse) or (op.opcode == "exponential" and op not in self.before):
             result.attributes["frontend_attributes"] = APPROXIMATE
         return result
 

@@ -72,6 +72,35 @@ def returns_weights(q, k, v):
     return jnp.einsum("bhqk,bkhd->bqhd", weights, v), weights
 
 
+def shared_rotary_keys(q, k, v):
+    """Part of each key belongs to all heads."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q[..., :16], k[..., :16])
+    scores += jnp.einsum("bqhd,bkd->bhqk", q[..., 16:], k[:, :, 0, 16:])
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores / 8), v)
+
+
+def shared_keys(q, k, v):
+    """All heads have the same keys, and each has its own values."""
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkd->bhqk", q, k[:, :, 0]) / 4), v)
+
+
+def keys_by_head_and_values_by_query(q, k, v):
+    return jnp.einsum("bhqk,bkqd->bqhd", jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4), v)
+
+
+def learned_bias(q, k, v, bias):
+    """The heads stand for a batch, which shares the bias."""
+    return jax.grad(lambda *args: jnp.sin(scored(lambda s, i, j, b: s + b)(*args)).sum(), range(4))(q, k, v, bias)
+
+
+def paged(q, k, v, pages):
+    return jax.nn.dot_product_attention(q, *(x.reshape(-1, 10, *x.shape[2:])[pages].reshape(x.shape) for x in (k, v)))
+
+
+def quantised(q, k, v, scales):
+    return jax.nn.dot_product_attention(q, *(x.astype(q.dtype) * scales for x in (k, v)))
+
+
 causal = scored(lambda s, i, j: jnp.where(i >= j, s, -jnp.inf))
 PROGRAMS = {
     "causal": lambda: (with_gradient(causal), qkv()),
@@ -98,5 +127,14 @@ PROGRAMS = {
     "decoding": lambda: (jax.nn.dot_product_attention, qkv(1, 700, heads=8)),
     "one_query_a_head": lambda: (jax.nn.dot_product_attention, qkv(1, 300)),
     "wide_heads": lambda: (causal, qkv(40, 40, 1, 1, width=300)),
+    "shared_rotary_keys": lambda: (with_gradient(shared_rotary_keys), qkv(70, 90, 3, 3, width=40, value_width=16)),
+    "shared_keys": lambda: (with_gradient(shared_keys), qkv(3, 75, 18, 18)),
+    "crossed_batches": lambda: (keys_by_head_and_values_by_query, qkv(5, 75, 5, 5)),
+    "learned_bias": lambda: (learned_bias, (*qkv(70, 90, 19, 19), normal(5, 70, 90))),
+    "paged": lambda: (paged, (*qkv(1, 700, heads=8), jnp.arange(70) * 3 % 70)),
+    "quantised": lambda: (
+        quantised,
+        (qkv(2, heads=8)[0], *((30 * x).astype(jnp.int8) for x in qkv(keys=700)[1:]), normal(5, 700, 2, 1) / 60),
+    ),
     "returns_weights": lambda: (returns_weights, qkv(40, 50)),
 }

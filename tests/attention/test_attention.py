@@ -6,11 +6,15 @@ from scipy.special import softmax
 
 import hlo
 from hlo.frontends.tracing import trace_to_hlo
+from hlo.kernel.ir import Dot
+from hlo.kernel.lower import lower_fusion
+from hlo.kernel.sharing import is_packed
 from hlo.passes import pipeline
 from hlo.passes.options import Options
 from tests.attention.programs import PROGRAMS, causal, qkv, with_gradient
 
 QUICK = {"causal", "hidden_rows", "softmax_where", "decoding", "grouped_heads", "length_in_an_array", "long_f32"}
+QUICK |= {"learned_bias", "paged", "shared_rotary_keys", "shared_keys", "crossed_batches"}
 
 
 def cases():
@@ -44,6 +48,22 @@ def test_scores_never_reach_memory(name):
     stored = [shape for op in module.entry.instructions if op.opcode == "fusion" for _, shape in op.shape.leaves()]
     assert stored
     assert all(shape.size != heads * queries * keys for shape in stored)
+
+
+@pytest.mark.parametrize("name", ["paged", "quantised"])
+def test_a_cache_is_read_where_it_lies(name):
+    fn, args = PROGRAMS[name]()
+    report = hlo.explain(fn, backend="triton")(*args)
+    assert report.temp_bytes < args[1].size
+
+
+def test_heads_that_share_part_of_their_keys_use_the_matrix_units_throughout():
+    fn, args = PROGRAMS["shared_rotary_keys"]()
+    module = hlo.parse(trace_to_hlo(fn, *args))
+    pipeline.optimize(module, Options())
+    fusions = [op for op in module.entry.instructions if op.opcode == "fusion" and not is_packed(op)]
+    stated = [sum(op.opcode == "dot" for op in fusion.attributes["calls"].instructions) for fusion in fusions]
+    assert [sum(isinstance(node, Dot) for node in lower_fusion(fusion).nodes) for fusion in fusions] == stated
 
 
 def test_causal_mask_bounds_the_loop_and_needs_three_kernels():

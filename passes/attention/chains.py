@@ -1,0 +1,65 @@
+"""Scores with no plain softmax: a short product that goes through elementwise ops into other short products.
+
+That is attention with a sigmoid, a decay or a sink, a kernel method, or a narrow network with a wide hidden layer.
+"""
+
+from __future__ import annotations
+
+import math
+
+from hlo.dtypes import F64
+from hlo.indexing import Var, delinearize
+from hlo.ir import Instruction
+from hlo.kernel.ir import Refusal
+from hlo.kernel.products import contracted_dims, dot_dims, free_size
+from hlo.passes.attention.region import Scores, is_compared_with_itself, is_sum, spread, unmoved
+
+_FEWEST_SCORES = 1 << 20  # fewer stay in the L2 cache
+_WIDEST = 128  # of the products; past that they outlast the memory traffic that is saved
+_NARROWEST = 16  # the matrix units pad to this
+_LENGTH_FOR_ONE_PASS = 4  # both sides of the scores, as a multiple of the products' width
+_LENGTH_TO_RECOMPUTE = 8
+
+
+def find(dot: Instruction) -> Scores | None:
+    """The scores that start at `dot`, if none of them need reach memory and that is a gain."""
+    length = min(free_size(dot, 0), free_size(dot, 1))
+    if dot.shape.size < _FEWEST_SCORES or not _is_narrow(math.prod(contracted_dims(dot)), length, _LENGTH_FOR_ONE_PASS):
+        return None
+    try:
+        scores = scores_of(dot)
+    except Refusal:
+        return None
+    sinks = scores.sinks()
+    sources, sums = ([op for op in ops if op.opcode == "dot"] for ops in (scores.index, sinks))
+    if not sums or any(op.dtype is F64 for op in scores.index) or not all(op.dtype.is_float for op in sources):
+        return None
+    allowed = {*scores.index, *sinks, *scores.sums_over_batch(), *scores.sums_over_rows()}
+    if not all(op.users and allowed.issuperset(op.users) for op in scores.index) or is_compared_with_itself(scores):
+        return None
+    # A recomputed score may be a last bit above its row's maximum, which only an exponential shrugs off.
+    if not (has_exponential_total(scores) or all(is_sum(op) for op in sinks if op.opcode == "reduce")):
+        return None
+    widths = [math.prod(contracted_dims(op)) for op in sources]
+    widths += [free_size(op, 1 - (scores.side(op) or 0)) for op in sums]
+    ratio = _LENGTH_FOR_ONE_PASS if len(sums) == 1 else _LENGTH_TO_RECOMPUTE
+    has_tiles = all(min(free_size(op, 0), free_size(op, 1)) >= length for op in sources)
+    return scores if has_tiles and _is_narrow(max(widths), length, ratio) else None
+
+
+def scores_of(dot: Instruction) -> Scores:
+    """The keys are the dot's last dimensions."""
+    keys, cut = free_size(dot, 1), dot.shape.rank - len(dot_dims(dot, 1)[1])
+    scores = Scores(Var("row", 0, dot.shape.size // keys - 1), Var("key", 0, keys - 1))
+    spread(scores, dot, (*delinearize(scores.row.expr, dot.dims[:cut]), *delinearize(scores.key.expr, dot.dims[cut:])))
+    return scores
+
+
+def has_exponential_total(scores: Scores) -> bool:
+    """Whether it is a softmax after all, with no shift or with another than the maximum."""
+    terms = (unmoved(op.operands[0]) for op in scores.sinks() if op.opcode == "reduce" and is_sum(op))
+    return any((term.operands[0] if term.opcode == "convert" else term).opcode == "exponential" for term in terms)
+
+
+def _is_narrow(width: int, length: int, ratio: int) -> bool:
+    return width <= _WIDEST and ratio * max(width, _NARROWEST) <= length

@@ -1,0 +1,97 @@
+"""Products that feed products with no plain softmax between them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hlo
+from hlo.frontends.tracing import trace_to_hlo
+from hlo.passes import pipeline
+from hlo.passes.attention import chains
+from hlo.passes.options import Options
+from tests.attention.programs import F32, normal, qkv, scored, with_gradient
+from tests.attention.test_attention import exact
+
+QUERIES, KEYS = 140, 300
+
+
+def weighted(weights):
+    return with_gradient(scored(weights, softmax=lambda x: x))
+
+
+def with_sink(s, i, j):
+    """The first rows are wholly masked, and give everything to the sink."""
+    s = jnp.where(i - 3 >= j, s, -jnp.inf)
+    shift = jax.lax.stop_gradient(jnp.maximum(s.max(-1, keepdims=True), 0.5))
+    return jnp.exp(s - shift) / (jnp.exp(s - shift).sum(-1, keepdims=True) + jnp.exp(0.5 - shift))
+
+
+def by_total(weights):
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def network(x, up, bias, down):
+    return jnp.sin(jnp.tanh(x @ up + bias) @ down).sum()
+
+
+def kernel_method(x, y, coefficients):
+    return jnp.exp(-((x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T) / 16) @ coefficients
+
+
+def floats(*shapes):
+    return [normal(seed, *shape, dtype=F32) / 2 for seed, shape in enumerate(shapes)]
+
+
+FUSED = {
+    "sigmoid": lambda: (weighted(lambda s, i, j: jax.nn.sigmoid(s - 2)), qkv(QUERIES, KEYS)),
+    "decay": lambda: (weighted(lambda s, i, j: s * jnp.where(i >= j, 0.97 ** abs(i - j), 0)), qkv(QUERIES, KEYS)),
+    "sink": lambda: (weighted(with_sink), qkv(QUERIES, KEYS)),
+    "no shift": lambda: (weighted(lambda s, i, j: by_total(jnp.exp(s))), qkv(QUERIES, KEYS, dtype=F32)),
+    "squares": lambda: (weighted(lambda s, i, j: by_total(s * s)), qkv(QUERIES, KEYS, dtype=jnp.float16)),
+    "network": lambda: (jax.grad(network, range(4)), floats((QUERIES, 12), (12, KEYS), (KEYS,), (KEYS, 3))),
+    "kernel method": lambda: (kernel_method, floats((QUERIES, 9), (KEYS, 9), (KEYS, 2))),
+    "kernel times a vector": lambda: (kernel_method, floats((QUERIES, 9), (KEYS, 9), (KEYS,))),
+}
+STORED = {
+    "divided by the largest": lambda s, v: jnp.floor(s / s.max(-1, keepdims=True)) @ v,
+    "returned": lambda s, v: (jnp.tanh(s) @ v, jnp.tanh(s)),
+    "into a wide product": lambda s, v: jnp.tanh(s) @ jnp.tile(v, 20),
+}
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(chains, "_FEWEST_SCORES", 0)
+
+
+def stores_scores(fn, args, **options):
+    module = hlo.parse(trace_to_hlo(fn, *args))
+    pipeline.optimize(module, Options(**options))
+    stored = [shape for op in module.entry.instructions if op.opcode == "fusion" for _, shape in op.shape.leaves()]
+    heads = args[0].shape[2] if args[0].ndim == 4 else 1
+    return any(shape.size == heads * QUERIES * KEYS for shape in stored)
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FUSED)
+def test_result_is_as_close_as_its_types_allow(name, backend):
+    fn, args = FUSED[name]()
+    results = hlo.hlo_jit(fn, backend=backend)(*args)
+    for got, want in zip(jax.tree.leaves(results), jax.tree.leaves(exact(fn, args)), strict=True):
+        error = np.linalg.norm(np.asarray(got, np.float32) - want) / np.linalg.norm(want)
+        assert error < (0.02 if got.dtype == jnp.bfloat16 else 0.003)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_scores_never_reach_memory(name):
+    assert not stores_scores(*FUSED[name]())
+
+
+def test_strict_numerics_compute_each_score_once():
+    assert stores_scores(*FUSED["sigmoid"](), numerics="strict")
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_scores_stay_in_memory_where_recomputing_them_is_unsafe_or_no_gain(name):
+    assert stores_scores(lambda q, k, v: STORED[name](q @ k.T, v), floats((QUERIES, 16), (KEYS, 16), (KEYS, 16)))
