@@ -12,6 +12,7 @@ from hlo.backends.triton.speculation import speculate
 from hlo.dtypes import PRED
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, branches, post_order
+from hlo.passes.loops.stacks import is_unread
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
 from hlo.passes.memory.checker import check_buffers
@@ -56,7 +57,8 @@ def generate_code(module: Module, options: Options) -> Codes:
                 continue
             if instruction.opcode != "fusion":
                 raise UnsupportedError(f"{instruction.describe()} has no kernel; the interpreter back end may run it")
-            representatives[instruction] = known.setdefault(kernel_key(instruction), instruction)
+            if not is_unread(instruction):
+                representatives[instruction] = known.setdefault(kernel_key(instruction), instruction)
     codes = _generate(Counter(representatives.values()), options)
     return {fusion: codes[representative] for fusion, representative in representatives.items()}
 

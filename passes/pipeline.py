@@ -11,7 +11,7 @@ from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
 from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
-from hlo.passes.loops import batching, conditionals, motion, pruning, trip_count
+from hlo.passes.loops import batching, conditionals, motion, pruning, recomputation, stacks, trip_count
 from hlo.passes.loops.flattening import flatten_loop_state
 from hlo.passes.loops.fusion import fuse_loops
 from hlo.passes.loops.rotation import rotate_loops
@@ -38,6 +38,7 @@ LOOPS: dict[str, Pass] = {
     "simplify-while-loops": pruning.simplify_loops,
     "while-loop-constant-sinking": motion.sink_constants,
     "while-loop-invariant-code-motion": motion.hoist_invariants,
+    "while-loop-stack-recomputation": recomputation.recompute_stacks,
     "while-loop-dot-batching": batching.batch_dots,
 }
 EXPAND: dict[str, Pass] = expand.PASSES
@@ -45,6 +46,7 @@ EXPAND: dict[str, Pass] = expand.PASSES
 # From core HLO to a fused, laid-out, scheduled module. A pass may come twice.
 LOWER: list[tuple[str, Pass]] = [
     ("while-loop-fusion", fuse_loops),
+    ("while-loop-unread-fills", stacks.mark_unread_fills),
     ("while-loop-rotation", rotate_loops),
     ("attention-fusion", fuse_attention),
     ("priority-fusion", fuse),

@@ -6,7 +6,7 @@ from hlo.backends.program import TensorMap
 from hlo.backends.triton.schedule import Schedule
 from hlo.indexing import Atom, Expr, Var
 from hlo.kernel.accesses import contiguous_run
-from hlo.kernel.ir import Indirect, Load, Store
+from hlo.kernel.ir import Indirect, Load, Store, axes_of
 
 FIRST_ARCHITECTURE = 90
 
@@ -24,7 +24,8 @@ def memory_order(access: Load | Store, schedule: Schedule) -> tuple[Var, ...]:
 def tensor_map(access: Load | Store, schedule: Schedule) -> tuple[TensorMap, list[Atom]] | None:
     """A map, and the address's term for each of its dimensions. Past an edge it reads zero or writes nothing."""
     address, size, order = access.address, access.dtype.itemsize, memory_order(access, schedule)
-    if access.guard or len(order) != 2 or any(isinstance(variable, Indirect) for variable in address.variables):
+    from_data = axes_of(variable.expr for variable in address.variables if isinstance(variable, Indirect))
+    if access.guard or len(order) != 2 or not from_data.isdisjoint(order) or any(a.low < 0 for a, _ in address.terms):
         return None
     tiled = [atom for axis in order if (atom := _running_term(address, axis, schedule.block(axis)))]
     atoms = [atom for atom, _ in address.terms if atom not in tiled] + tiled

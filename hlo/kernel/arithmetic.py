@@ -22,11 +22,11 @@ from hlo.ops import ELEMENTWISE
 LN2 = math.log(2)
 _MOVE_BITS = frozenset({"select", "bitcast-convert", "convert"})
 # These jump at some values, so they see their operands rounded, as the source says.
-_DISCONTINUOUS = frozenset(
+DISCONTINUOUS = frozenset(
     {"compare", "is-finite", "floor", "ceil", "round-nearest-afz", "round-nearest-even", "remainder", "sign"}
     | {"reduce-precision", "power", "atan2"}
 )
-_TAKES_UNROUNDED = ELEMENTWISE - _MOVE_BITS - _DISCONTINUOUS
+_TAKES_UNROUNDED = ELEMENTWISE - _MOVE_BITS - DISCONTINUOUS
 _APPROXIMABLE = frozenset({"exponential", "exp2", "log", "tanh", "logistic", "erf", "rsqrt"})
 _ATTRIBUTES = ("direction", "order", "exponent_bits", "mantissa_bits")
 

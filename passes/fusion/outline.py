@@ -70,8 +70,7 @@ def outline(
                 copies[operand] = parameter(operand)
             inner.append(copies[operand])
         copies[member] = body.add(member.clone(inner))
-        if len(member.users) > 1 and member.opcode not in ("convert", "select") and _rounding_can_differ(member):
-            copies[member].attributes["frontend_attributes"] = SHARED
+        round_alike(member, copies[member])
     results = [copies[root] for root in roots]
     body.root = results[0] if len(roots) == 1 else Builder(body).op("tuple", *results)
     builder = Builder(computation, hero.metadata)
@@ -80,6 +79,13 @@ def outline(
     fusion = builder.op("fusion", *operands, shape=shape, kind=kind, calls=body)
     fusion.name = f"{hero.opcode.replace('-', '_')}_fusion"
     return fusion, [fusion] if len(roots) == 1 else [builder.element(fusion, n) for n in range(len(roots))]
+
+
+def round_alike(op: Instruction, *copies: Instruction) -> None:
+    """If `op` has several users, marks its copies to round as it would, however few users they have."""
+    if len(op.users) > 1 and op.opcode not in ("convert", "select") and _rounding_can_differ(op):
+        for copy in copies:
+            copy.attributes["frontend_attributes"] = SHARED
 
 
 def _rounding_can_differ(op: Instruction) -> bool:

@@ -11,6 +11,7 @@ from hlo.kernel.sharing import in_place_pairs
 from hlo.kernel.views import RULES as VIEWS
 from hlo.ops import ELEMENTWISE
 from hlo.passes.fusion.outline import scheduled_computations
+from hlo.passes.loops.stacks import is_unread
 from hlo.passes.memory.ordering import required_predecessors
 from hlo.passes.options import Options
 from hlo.shape import tuple_of
@@ -35,7 +36,7 @@ def pack(module: Module, options: Options) -> bool:
     for computation in scheduled_computations(module):
         levels: dict[int, list[Instruction]] = {}
         for op, level in _levels(computation, earlier).items():
-            if op.opcode == "fusion":
+            if op.opcode == "fusion" and not is_unread(op):
                 levels.setdefault(level, []).append(op)
         for _, fusions in sorted(levels.items()):
             small = [fusion for fusion in fusions if _is_small(fusion, limit)]

@@ -14,8 +14,8 @@ from hlo.passes.simplify.match import splat_value
 
 
 def row_walk(loop: Loop, induction: Induction, row: Instruction) -> tuple[int, int] | None:
-    """The first row that a dynamic slice reads and its step, if trips read neighbouring rows that all exist."""
-    position, offset, sign = row.operands[1], 0, 1
+    """The first row that a dynamic slice or update takes and its step, if trips take neighbouring rows that exist."""
+    position, offset, sign = row.operands[1 if row.opcode == "dynamic-slice" else 2], 0, 1
     while position.opcode in ("add", "subtract"):
         left, right = map(splat_value, position.operands)
         flip = -1 if position.opcode == "subtract" else 1

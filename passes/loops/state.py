@@ -52,6 +52,12 @@ class Loop:
         self.slots.append(slot)
         return self.read(slot, computation)
 
+    def add(self, slot: Slot) -> Instruction:
+        """Carry more state. Returns its value after the loop."""
+        self.slots.append(slot)
+        slot.results.append(self.outside.op("get-tuple-element", self.instruction, shape=slot.initial.shape, index=-1))
+        return slot.results[-1]
+
     def read(self, slot: Slot, computation: Computation) -> Instruction:
         build = Builder(computation, self.instruction.metadata)
         reader = build.op("get-tuple-element", computation.parameters[0], shape=slot.initial.shape, index=-1)
@@ -86,12 +92,12 @@ class Loop:
     def _replace_loop(self, new: Instruction) -> None:
         new.name = self.instruction.name
         changing = {slot: index for index, slot in enumerate(self.slots) if not slot.is_invariant}
-        finals = []
-        for slot in self._original_slots:
-            finals.append(self.outside.element(new, changing[slot]) if slot in changing else slot.initial)
+        finals = {}
+        for slot in dict.fromkeys([*self._original_slots, *(slot for slot in self.slots if slot.results)]):
+            finals[slot] = self.outside.element(new, changing[slot]) if slot in changing else slot.initial
             for result in slot.results:
-                self.parent.replace_uses(result, finals[-1])
-        whole = self.outside.op("tuple", *finals)
+                self.parent.replace_uses(result, finals[slot])
+        whole = self.outside.op("tuple", *(finals[slot] for slot in self._original_slots))
         self.parent.replace_uses(self.instruction, whole)
         for unused in (self.instruction, *whole.users, whole, new):
             self.parent.remove_if_dead(unused)
@@ -106,10 +112,12 @@ def pure_instructions(module: Module, opcode: str) -> Iterator[tuple[Computation
 
 
 def loops(module: Module) -> Iterator[Loop]:
-    """The loops that build their state with `tuple` and read it only by element, as all that JAX writes do."""
-    for parent, instruction in pure_instructions(module, "while"):
-        body, condition = instruction.attributes["body"], instruction.attributes["condition"]
-        readers = (*body.parameters[0].users, *condition.parameters[0].users)
-        is_built = instruction.operands[0].opcode == body.root.opcode == "tuple"
-        if is_built and all(reader.opcode == "get-tuple-element" for reader in readers):
-            yield Loop(parent, instruction)
+    return filter(None, (as_loop(*found) for found in pure_instructions(module, "while")))
+
+
+def as_loop(parent: Computation, instruction: Instruction) -> Loop | None:
+    """If it builds its state with `tuple` and reads it only by element, as all loops that JAX writes do."""
+    body, condition = instruction.attributes["body"], instruction.attributes["condition"]
+    readers = (*body.parameters[0].users, *condition.parameters[0].users)
+    is_built = instruction.operands[0].opcode == body.root.opcode == "tuple"
+    return Loop(parent, instruction) if is_built and all(x.opcode == "get-tuple-element" for x in readers) else None

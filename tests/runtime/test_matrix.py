@@ -62,6 +62,13 @@ PROGRAMS = {
     "convolution": """
         a = bf16[2,9,9,32] parameter(0)  b = bf16[3,3,32,24] parameter(1)
         ROOT c = f32[2,9,9,24] convolution(a, b), window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_01io->b01f""",
+    "one of a stack of weights": f"""
+        a = bf16[260,136] parameter(0)  b = bf16[3,136,264] parameter(1)  j = s32[] parameter(2)
+        zero = s32[] constant(0)  one = s32[] constant(1)  i = s32[] or(abs(j), one)
+        window = bf16[130,136] dynamic-slice(a, i, zero), dynamic_slice_sizes={{130,136}}
+        row = bf16[1,136,264] dynamic-slice(b, i, zero, zero), dynamic_slice_sizes={{1,136,264}}
+        matrix = bf16[136,264] reshape(row)
+        ROOT d = f32[130,264] dot(window, matrix), {DOT}""",
     "f8": f"""
         a = f8e4m3fn[260,400] parameter(0)  b = f8e4m3fn[400,136] parameter(1)
         ROOT d = f32[260,136] dot(a, b), {DOT}""",
@@ -156,6 +163,12 @@ def test_every_candidate_can_be_written_for_two_sums_of_different_lengths():
         ENTRY main {{ {parameters}  ROOT both = f32[128,128] fusion(a, b, c, d), kind=kOutput, calls=body }}""")
     for code in generate.candidates(module.entry.root, Options()):
         assert code.calls[-1].code.source.count("tl.dot") == 2
+
+
+def test_the_copy_engine_reads_a_matrix_that_an_index_picks():
+    module = parse("one of a stack of weights")
+    pipeline.optimize(module, Options())
+    assert any(".load([" in code.calls[0].code.source for code in generate.candidates(module.entry.root, Options()))
 
 
 def test_a_total_of_long_column_sums_fills_the_machine():
