@@ -25,7 +25,7 @@ _TOTALS_PER_WARP = 6144  # three quarters of its registers
 _LARGEST_TILE = (
     1 << 16
 )  # elements; a product that the matrix units do not take has three axes, and compiles for minutes
-_LONG_LOOP = 1 << 14  # columns; its partial sums are small beside it, so a split may fill every multiprocessor thrice
+_LONG_LOOP = 1 << 12  # columns; partial sums are small beside them, so a split may fill the machine three times over
 _SHORTEST_RUN = 128  # of columns, in a split
 
 
@@ -118,6 +118,7 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
     tiles = _TILES.get((min(max(len(dots), 2), 4), max(width, 64)), ()) if is_plain else ()
     tiles = _STREAMING_TILES if tiles and rows.size <= _FEW_ROWS else tiles
     grid = tuple(sorted(structure.parallel, key=lambda axis: axis == rows))
+    is_long = columns.size >= _LONG_LOOP and rows.size > _FEW_ROWS and not is_masked(kernel)  # a split skips nothing
     options: list[tuple[Schedule, int]] = []
     for tile in (*tiles, *_SMALL_TILES):
         blocks = {
@@ -138,8 +139,9 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
         has_registers = totals <= _TOTALS_PER_WARP * schedule.num_warps and largest <= _LARGEST_TILE
         fits = has_registers and _shared_bytes(kernel, schedule, columns) <= target.local_bytes
         if fits or tile is _SMALL_TILES[-1]:
-            together = max(tile.together, 3 if columns.size >= _LONG_LOOP and rows.size > _FEW_ROWS else 1)
-            options += [(schedule, together)] if tile not in _SMALL_TILES or len(options) < 2 else []
+            options += (
+                [(schedule, max(tile.together, 3 * is_long))] if tile not in _SMALL_TILES or len(options) < 2 else []
+            )
     for schedule, together in options:
         runs = min(
             together * target.units // schedule.programs, columns.size // max(schedule.block(columns), _SHORTEST_RUN)

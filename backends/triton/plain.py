@@ -76,7 +76,7 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
     first, *others = _choices(kernel, structure)
     plan = _reduction(kernel, structure, target, first, packed=packed)
     if not packed and _has_few_long_passes(plan, structure, target):
-        apart = _pass_by_pass(kernel, target)
+        apart = _pass_by_pass(kernel, max(kernel.collectives, key=work).axis, target)
         yield from (apart, plan) if 2 * plan.stages[0].schedule.programs <= target.units else (plan, apart)
     else:
         yield plan
@@ -89,18 +89,22 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
 def _has_few_long_passes(plan: Plan, structure: Structure, target: Target) -> bool:
     """Whether a few programs each go along one long axis several times, as for a batch norm with its channels minor."""
     kernel, schedule = plan.stages[0]
-    if structure.splittable or len(structure.sequential) != 1 or schedule.programs >= target.units:
+    main = max(kernel.collectives, key=work)
+    if not _has_passes(kernel, main.axis) or structure.resident or schedule.programs >= target.units:
         return False
     is_plain = all(isinstance(node, Reduce) and len(node.operands) == 1 for node in kernel.collectives)
-    return is_plain and max(map(work, kernel.collectives)) > _WORTH_A_LAUNCH_A_PASS * schedule.programs
+    return is_plain and work(main) > _WORTH_A_LAUNCH_A_PASS * schedule.programs
 
 
-def _pass_by_pass(kernel: Kernel, target: Target) -> Plan:
+def _has_passes(kernel: Kernel, axis: Var) -> bool:
+    return any(node.axis == axis for node in kernel.collectives) and axis not in analyse(kernel).splittable
+
+
+def _pass_by_pass(kernel: Kernel, axis: Var, target: Target) -> Plan:
     """With a launch for each pass, every one of them can be split."""
-    totals, others = first_pass(kernel, kernel.collectives[0].axis)
-    has_passes = bool(others.collectives) and not analyse(others).splittable
+    totals, others = first_pass(kernel, axis)
     first = next(plans(totals, target))
-    rest = _pass_by_pass(others, target) if has_passes else next(plans(others, target))
+    rest = _pass_by_pass(others, axis, target) if _has_passes(others, axis) else next(plans(others, target))
     return Plan((*first.stages, *rest.stages), max(scratch_end(totals), first.scratch_bytes, rest.scratch_bytes))
 
 
@@ -153,7 +157,8 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
 def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Choice, *, packed: bool) -> Plan:
     main = max(kernel.collectives, key=work)
     # Rows that are summed only at the very end are as good as parallel.
-    outer = next((axis for axis in structure.splittable if axis in main.axes and not packed), None)
+    rows = (axis for axis in structure.splittable if axis in main.axes and not packed)
+    outer = max(rows, key=lambda axis: axis.size, default=None)
     if outer and (inner := _split_inside(kernel, structure, outer, main.axis, target)):
         plan = _reduction(kernel, inner, target, choice, packed=packed)
         if len(plan.stages) > 1:
@@ -179,8 +184,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Ch
             tiler.fill(axis)
     tiler.budget = choice.tile // 2
     for axis in reversed(spread):
-        rows = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
-        tiler.fill(axis, rows / (2 * target.units))
+        left = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
+        tiler.fill(axis, left / (2 * target.units))
     warps = 4 if packed else min(max(floor_power(tiler.tile() / (32 * choice.per_thread)), choice.least_warps), 32)
     schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages)
     wanted = (

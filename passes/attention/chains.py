@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 
-from hlo.dtypes import F64
+from hlo.builder import Builder
+from hlo.dtypes import F32, F64
 from hlo.indexing import Var, delinearize
-from hlo.ir import Instruction
+from hlo.ir import Computation, Instruction
 from hlo.kernel.ir import Refusal
 from hlo.kernel.products import contracted_dims, dot_dims, free_size
 from hlo.passes.attention.region import Scores, is_compared_with_itself, is_sum, spread, unmoved
@@ -34,7 +35,7 @@ def find(dot: Instruction) -> Scores | None:
     sources, sums = ([op for op in ops if op.opcode == "dot"] for ops in (scores.index, sinks))
     if not sums or any(op.dtype is F64 for op in scores.index) or not all(op.dtype.is_float for op in sources):
         return None
-    allowed = {*scores.index, *sinks, *scores.sums_over_batch(), *scores.sums_over_rows()}
+    allowed = {*scores.index, *sinks, *scores.sums_over_batch(), *scores.sums_over_rows(), *scores.sums_of_whole_rows()}
     if not all(op.users and allowed.issuperset(op.users) for op in scores.index) or is_compared_with_itself(scores):
         return None
     # A recomputed score may be a last bit above its row's maximum, which only an exponential shrugs off.
@@ -53,6 +54,17 @@ def scores_of(dot: Instruction) -> Scores:
     scores = Scores(Var("row", 0, dot.shape.size // keys - 1), Var("key", 0, keys - 1))
     spread(scores, dot, (*delinearize(scores.row.expr, dot.dims[:cut]), *delinearize(scores.key.expr, dot.dims[cut:])))
     return scores
+
+
+def sum_rows_first(computation: Computation, scores: Scores) -> None:
+    """Makes each sum of several rows a sum of the rows' totals, which a kernel can take beside its product."""
+    for op in scores.sums_of_whole_rows():
+        build, (terms, _) = Builder(computation, op.metadata), op.operands
+        keys = [dim for dim, expr in enumerate(scores.index[terms]) if scores.key in expr.variables]
+        others = [dim for dim in range(terms.shape.rank) if dim not in keys]
+        totals = build.reduce("add", build.convert(terms, F32), 0, keys)
+        whole = build.reduce("add", totals, 0, (others.index(d) for d in op.attributes["dimensions"] if d in others))
+        computation.replace(op, build.convert(whole, op.dtype))
 
 
 def has_exponential_total(scores: Scores) -> bool:

@@ -98,8 +98,8 @@ class _Attention:
         if chains.has_exponential_total(scores):
             statistics = [op for op in scores.sinks() if op.opcode == "reduce"]
             widen_after(self.computation, scores, {op for op in scores.index if not self._reaches(statistics, op)})
-            scores = chains.scores_of(dot)
-        sinks = self._rewritten(scores, [])
+        chains.sum_rows_first(self.computation, chains.scores_of(dot))
+        sinks = self._rewritten(chains.scores_of(dot), [])
         self._outline_all(sinks.along_rows, [*sinks.along_keys, *sinks.reductions])
 
     def _begin(self, first: Instruction) -> None:

@@ -55,6 +55,15 @@ class Scores:
         """The sums of each column of each matrix of scores."""
         return [op for op, summed in self._sums() if all(summed == rows for _, rows in self._source_parts())]
 
+    def sums_of_whole_rows(self) -> list[Instruction]:
+        """The sums of several rows together, such as a loss."""
+        keys = {op: {e for e in self.index[op.operands[0]] if self.key in e.variables} for op, _ in self._sums()}
+        return [
+            op
+            for op, summed in self._sums()
+            if op.dtype.is_float and keys[op] < summed and variables_of(keys[op]) == {self.key}
+        ]
+
     def _sums(self) -> Iterator[tuple[Instruction, set[Expr]]]:
         for op in dict.fromkeys(user for score in self.index for user in score.users if user.opcode == "reduce"):
             if not op.shape.is_tuple and is_sum(op) and (index := self.index.get(op.operands[0])):

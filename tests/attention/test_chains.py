@@ -39,6 +39,10 @@ def kernel_method(x, y, coefficients):
     return jnp.exp(-((x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T) / 16) @ coefficients
 
 
+def pairwise_loss(a, b):
+    return jax.nn.softplus(a @ b.T).mean()
+
+
 def floats(*shapes):
     return [normal(seed, *shape, dtype=F32) / 2 for seed, shape in enumerate(shapes)]
 
@@ -50,6 +54,7 @@ FUSED = {
     "no shift": lambda: (weighted(lambda s, i, j: by_total(jnp.exp(s))), qkv(QUERIES, KEYS, dtype=F32)),
     "squares": lambda: (weighted(lambda s, i, j: by_total(s * s)), qkv(QUERIES, KEYS, dtype=jnp.float16)),
     "network": lambda: (jax.grad(network, range(4)), floats((QUERIES, 12), (12, KEYS), (KEYS,), (KEYS, 3))),
+    "pairwise loss": lambda: (jax.value_and_grad(pairwise_loss, (0, 1)), floats((QUERIES, 16), (KEYS, 16))),
     "kernel method": lambda: (kernel_method, floats((QUERIES, 9), (KEYS, 9), (KEYS, 2))),
     "kernel times a vector": lambda: (kernel_method, floats((QUERIES, 9), (KEYS, 9), (KEYS,))),
 }

@@ -172,3 +172,28 @@ def test_a_depthwise_convolution_stays_out_of_the_norm_that_follows_it():
     shapes = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((64, 28, 28, 192), (7, 7, 1, 192)))
     convolution, _ = compile_module(hlo.parse(trace_to_hlo(layer, *shapes)), "triton").program.codes
     assert convolution.source.count("tl.store") > 1  # neighbouring results are made together
+
+
+def preference(logits):
+    totals = jax.nn.logsumexp(logits, -1).sum(-1)
+    return jax.nn.softplus(totals[:4] - totals[4:]).mean()
+
+
+def statistics(x):
+    return x.mean(0), x.var(0), abs(x).max()
+
+
+@pytest.mark.parametrize(("fn", "shape"), [(preference, (8, 512, 32000)), (statistics, (64000, 1000))])
+def test_nested_reductions_of_a_large_array_fill_the_machine(fn, shape):
+    module = hlo.parse(trace_to_hlo(fn, jax.ShapeDtypeStruct(shape, jnp.float32)))
+    assert compile_module(module, "triton").program.codes[0].programs > 256
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_a_total_of_columns_that_take_a_launch_for_each_pass(backend, monkeypatch):
+    monkeypatch.setattr(plain, "_WORTH_A_LAUNCH_A_PASS", 0)
+    x = noise(300, 24)
+    executable = compile_module(hlo.parse(trace_to_hlo(statistics, x)), backend, Options(mode="fast-compile"))
+    assert len(executable.program.steps) > 2
+    for got, wanted in zip(executable(x), statistics(x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-6)
