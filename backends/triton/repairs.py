@@ -9,9 +9,31 @@ _WIDE_SUM = re.compile(r"(?:add\.s64|or\.b64)\s+(%rd\d+), (%rd\d+), (-?\d+);")
 _BLOCK = re.compile(r"^\$L__BB\w+:", re.MULTILINE)
 
 
-def repair(ptx: str) -> str:
+def repair(ptx: str, *, whole_waits: bool = False) -> str:
     ptx = _with_barriers(_with_descriptors_apart(_without_negations(ptx)))
-    return _with_held_sides_kept(_with_whole_waits(ptx)) if reads_registers(ptx) else ptx
+    return _with_held_sides_kept(_with_whole_waits(ptx)) if whole_waits or reads_registers(ptx) else ptx
+
+
+def lacks_a_buffer(ttgir: str) -> bool:
+    """Whether a loop may copy a later trip's operand over one that a product still reads, unless it waits for them all.
+
+    A pipeline has a buffer for each copy in flight. Triton adds one for the product, but not if anything else reads the
+    operand too (`loadRequiresAdditionalBuffer`).
+    """
+    rings: dict[str, int] = {}  # the line that allocates what a name is a view of. Names recur in different regions
+    spare: Counter[int] = Counter()  # a ring's buffers, less the copies into it before the loop and in it
+    multiplied: set[int] = set()
+    for number, line in enumerate(ttgir.splitlines()):
+        named = {rings.get(name, -1) for name in re.findall(r"%[\w#]+", line)} - {-1}
+        if found := re.search(r"(%\S+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<(\d+)x", line):
+            rings[found[1]], spare[number] = number, int(found[2])
+        elif found := re.search(r"(%\S+) = ttg\.(?:memdesc_\w+ (%[\w#]+)|local_alloc)", line):
+            rings[found[1]] = rings.get(found[2], -1)
+        elif "copy_global_to_local" in line:
+            spare.subtract(named)
+        elif "warp_group_dot " in line:
+            multiplied |= named
+    return any(spare[ring] < 0 for ring in multiplied)
 
 
 def reads_registers(ptx: str) -> bool:
@@ -56,7 +78,7 @@ def _with_barriers(ptx: str) -> str:
 
 
 def _with_whole_waits(ptx: str) -> str:
-    """Triton lets such products run on into a loop's next trip, which overwrites their registers (its issue 9433).
+    """Triton lets products run on into a loop's next trip, which may overwrite their registers (its issue 9433).
 
     So the wait after a trip's last product becomes a wait for them all.
     """

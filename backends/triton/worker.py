@@ -51,10 +51,12 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
     )
     metadata = {"target": target, **options.__dict__}
-    outputs = {}
+    outputs: dict[str, Any] = {}
     for stage, lower in stages.items():
         module = lower(module, metadata)
-        outputs[stage] = module = repairs.repair(module) if stage == "ptx" else module
+        if stage == "ptx":
+            module = repairs.repair(module, whole_waits=repairs.lacks_a_buffer(outputs["ttgir"]))
+        outputs[stage] = str(module) if stage == "ttgir" else module  # later stages change it in place
     return outputs, metadata
 
 

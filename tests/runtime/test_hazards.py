@@ -22,13 +22,26 @@ from tests.attention.programs import causal, with_gradient
 from tests.runtime.programs import parameter, program, result
 
 BF16, F32 = jnp.bfloat16, jnp.float32
+
+
+def stacked_with_product(x, w, stack):
+    return x @ w, stack.at[1].set(x)
+
+
+def less_row_sums(x, w):
+    return jnp.matmul(x, w, preferred_element_type=F32) - x.astype(F32).sum(1, keepdims=True)
+
+
 PROGRAMS = {
     "converted": (lambda x, w: x.astype(BF16) @ w, (8192, 4096, F32), (4096, 128, BF16)),
     "scaled": (lambda x, s, w: (x * s) @ w, (8192, 2048, BF16), (2048, BF16), (2048, 128, BF16)),
     "turned": (lambda x, dy: x.T @ dy, (8192, 1536, F32), (8192, 384, F32)),
+    "also stored": (stacked_with_product, (8192, 1024, BF16), (1024, 1024, BF16), (2, 8192, 1024, BF16)),
+    "also summed": (less_row_sums, (65536, 1024, BF16), (1024, 128, BF16)),
     "unmasked": (partial(attend, causal=False), *[(4, 512, 4, 64, BF16)] * 3),
     "attention": (with_gradient(causal), *[(2, 1024, 4, 64, BF16)] * 3),
 }
+READ_TWICE = ("also stored", "also summed")
 
 
 def test_a_write_in_the_next_trip_is_found_unless_all_products_were_waited_for():
@@ -104,22 +117,29 @@ def compiled(name, backend, candidate, monkeypatch):
 
 
 @pytest.mark.parametrize("candidate", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - READ_TWICE))
 def test_the_repaired_kernels_pass_the_check(name, candidate, monkeypatch):
     binaries = build.build(compiled(name, "triton", candidate, monkeypatch).program.codes)
     assert candidate or any(repairs.reads_registers(binary.ptx) for binary in binaries)
     assert not any(hazards.find(hazards.disassemble(b.cubin, triton.knobs.nvidia.nvdisasm.path)) for b in binaries)
 
 
+@pytest.mark.parametrize("name", READ_TWICE)
+def test_no_product_outlasts_its_trip_if_its_operand_has_no_spare_buffer(name, monkeypatch):
+    (code,) = (code for code in compiled(name, "triton", 0, monkeypatch).program.codes if "tl.dot" in code.source)
+    assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d)", build.build([code])[0].ptx)) == {"0"}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("candidate", range(3))
-@pytest.mark.parametrize("name", ["converted", "scaled", "turned"])
+@pytest.mark.parametrize("name", ["converted", "scaled", "turned", *READ_TWICE])
 def test_large_products_through_registers_are_exact(name, candidate, monkeypatch):
     function, *shapes = PROGRAMS[name]
     rng = np.random.default_rng(0)
     arrays = [rng.integers(-1, 2, dims).astype(dtype) for *dims, dtype in shapes]
-    (got,) = compiled(name, "triton", candidate, monkeypatch)(*arrays)
-    np.testing.assert_array_equal(got, jax.jit(function)(*arrays))
+    results = compiled(name, "triton", candidate, monkeypatch)(*arrays)
+    for got, expected in zip(results, jax.tree.leaves(jax.jit(function)(*arrays)), strict=True):
+        np.testing.assert_array_equal(got, expected)
 
 
 @pytest.mark.gpu

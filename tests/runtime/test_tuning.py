@@ -125,6 +125,21 @@ def test_each_mode_keeps_its_budget_and_tunes_once(square, races, device, settin
     assert races == ([tried] if tried > 1 else [])
 
 
+@pytest.mark.parametrize(("results", "winner"), [("abb", 2), ("abc", 0), ("ab", 0), ("aab", 1)])
+def test_the_first_candidate_is_dropped_only_if_all_others_agree_against_it(
+    square, races, results, winner, monkeypatch
+):
+    candidates = [candidate(repeats=repeats + 1) for repeats in range(len(results))]
+
+    def run(trial, device):
+        given = [results[candidates.index(each)] for each in trial._candidates]
+        return [Outcome(1 / rank, result == given[0]) for rank, result in enumerate(given, 1)]
+
+    monkeypatch.setattr(choose.Trial, "run", run)
+    options = Options(dataclasses.replace(H100, device=0))
+    assert choose.choose({square: 1}, lambda *_: iter(candidates), options) == {square: candidates[winner]}
+
+
 def test_a_first_choice_that_does_not_fit_gives_way_even_without_tuning(square, races, monkeypatch):
     too_large, fitting = candidate(repeats=2), candidate()
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions) - {too_large})

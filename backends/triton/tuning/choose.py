@@ -17,7 +17,7 @@ from hlo.backends.program import Code, FusionCode, LibraryCode, TritonCode
 from hlo.backends.triton import build
 from hlo.backends.triton.tuning.convolutions import convolution_candidates
 from hlo.backends.triton.tuning.matmuls import matmul_candidates
-from hlo.backends.triton.tuning.trial import Trial
+from hlo.backends.triton.tuning.trial import Outcome, Trial
 from hlo.errors import InternalError, OutOfMemoryError
 from hlo.ir import Instruction
 from hlo.kernel.products import contracted_dims, window_and_features
@@ -152,10 +152,12 @@ def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -
     if len(entrants) < 2:
         return contest.entrants.index(entrants[0]) if entrants else None
     try:
-        outcomes = Trial(contest.fusion, entrants, cold).run(device)
-        if any(outcome.has_nans and not outcome.agrees for outcome in outcomes):
-            # Where a square root, say, is given negative numbers, rounding decides which results are NaN.
-            outcomes = Trial(contest.fusion, entrants, cold, signed=False).run(device)
+        outcomes = _outcomes(contest.fusion, entrants, device, cold)
+        if len(entrants) > 2 and not any(outcome.agrees for outcome in outcomes[1:]):
+            others = _outcomes(contest.fusion, entrants[1:], device, cold)
+            if all(outcome.agrees for outcome in others):
+                _log.info("the first candidate for %s disagrees with all others, and is dropped", contest.fusion.name)
+                entrants, outcomes = entrants[1:], others
     except OutOfMemoryError:
         return None
     except InternalError as error:  # a library may turn out to have no algorithm for it
@@ -174,6 +176,14 @@ def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -
         elif outcome.seconds < _WINNING_MARGIN * best:
             winner, best = entrant, outcome.seconds
     return contest.entrants.index(winner)
+
+
+def _outcomes(fusion: Instruction, entrants: list[FusionCode], device: int, cold: bool) -> list[Outcome]:
+    outcomes = Trial(fusion, entrants, cold).run(device)
+    if any(outcome.has_nans and not outcome.agrees for outcome in outcomes):
+        # Where a square root, say, is given negative numbers, rounding decides which results are NaN.
+        return Trial(fusion, entrants, cold, signed=False).run(device)
+    return outcomes
 
 
 def _outline(candidate: FusionCode) -> str:
