@@ -148,18 +148,15 @@ def _block_numbers(writer: Writer) -> list[Expr]:
     counts = [schedule.count(axis) for axis in schedule.grid]
     program = Var("tile" if schedule.persistent else "program", 0, schedule.programs - 1).expr
     program = schedule.programs - 1 - program if schedule.descending else program
-    if len(counts) < 2 or schedule.group == 1 or counts[-1] == 1 or counts[-2] <= schedule.group:
+    group = min(schedule.group, counts[-2]) if len(counts) > 1 and counts[-1] > 1 else 1
+    if group == 1:
         numbers = [writer.index(number).text for number in delinearize(program, counts)]
     else:
         # Neighbouring programs then share operands in the cache. The last group may be shorter.
         *outer, inner = delinearize(program, [*counts[:-2], counts[-2] * counts[-1]])
-        first, within = inner // (schedule.group * counts[-1]) * schedule.group, inner % (schedule.group * counts[-1])
+        first, within = inner // (group * counts[-1]) * group, inner % (group * counts[-1])
         top, rest = writer.index(first).text, writer.index(within).text
-        height = (
-            writer.assign(f"tl.minimum({counts[-2]} - {top}, {schedule.group})")
-            if counts[-2] % schedule.group
-            else schedule.group
-        )
+        height = writer.assign(f"tl.minimum({counts[-2]} - {top}, {group})") if counts[-2] % group else group
         numbers = [
             *(writer.index(number).text for number in outer),
             f"{top} + {rest} % {height}",

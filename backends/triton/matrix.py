@@ -108,7 +108,7 @@ def _swapped(product: _Product) -> list[_Product]:
 
 
 def _repacked(product: _Product) -> Iterator[_Product]:
-    """The same work after operands that the matrix units read slowly are copied, aligned and with their sums minor."""
+    """The same work after operands that the matrix units read slowly are copied into a better layout."""
     while True:
         slow = [side for side in product.sides if product.read_cost(side) > 1 and _is_compact(side)]
         if is_tf32(product.main):  # the copy is rounded, which would not do for any other use
@@ -293,7 +293,8 @@ class _Product:
             is_used = together == 1 or tiles > (together - 1) * self.target.units
             if is_used and stages >= min(trips, 3) and together * registers <= _REGISTER_BYTES:
                 yield replace(base, num_stages=max(min(stages, trips), 1)), together
-        if tma and not staged and tiles > self.target.units and (persistent := self._persistent(base, runs, stage)):
+        may_persist = tma and not staged and tiles > self.target.units and self._register_cost() == 1
+        if may_persist and (persistent := self._persistent(base, runs, stage)):
             yield persistent, 1
 
     def _persistent(self, base: Schedule, runs: int, stage_bytes: int) -> Schedule | None:

@@ -1,4 +1,4 @@
-"""Copies of a product's operands as the matrix units read them fastest: aligned, with the summed axis minor."""
+"""Copies of a product's operands as the matrix units read them fastest: aligned, and mostly with the summed axis minor."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from hlo.dtypes import F32
 from hlo.kernel.accesses import is_tf32
 from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Dot, Kernel, Node
+from hlo.kernel.structure import own_axes
 from hlo.kernel.transform import scratch_end, through_scratch
 from hlo.passes.options import Target
 
 
 def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
     """A kernel that copies one side of `dot`, and the rest. The copy serves that product alone, or all users."""
-    order = sorted((axis for axis in kernel.axes if axis in side.axes), key=lambda axis: axis == dot.axis)
+    own = own_axes(kernel, dot)[side is dot.right]
+    minor = own if dot.precision == "highest" else dot.axis  # plain arithmetic shares out the results, not the sum
+    order = sorted((axis for axis in kernel.axes if axis in side.axes), key=lambda axis: axis == minor)
     size = side.dtype.itemsize
-    spacing = LINE_BYTES if dot.axis.size * size > 4 * LINE_BYTES else VECTOR_BYTES
+    spacing = LINE_BYTES if minor.size * size > 4 * LINE_BYTES else VECTOR_BYTES
     copy, rest = through_scratch(kernel, side, order, spacing // size, user=None if for_all else dot)
     if is_tf32(dot):
         (store,) = copy.stores

@@ -221,6 +221,14 @@ def test_matrices_that_are_interleaved_in_memory_are_read_across_their_batch():
     assert_exact_on_small_integers(module, [compile_module(module, "triton-interpreter")])
 
 
+def test_programs_that_run_together_share_a_wide_right_side():
+    """Otherwise it comes from memory once for each block of rows."""
+    shapes = (jax.ShapeDtypeStruct(dims, ml_dtypes.bfloat16) for dims in ((1024, 1024), (1024, 32000)))
+    module = hlo.parse(trace_to_hlo(jax.numpy.matmul, *shapes))
+    (code,) = compile_module(module, "triton", Options(mode="fast-compile")).program.codes
+    assert re.search(r"tile % 8\n.* = tile // 8\n", code.source)  # the block of rows, and then that of columns
+
+
 def test_a_large_product_is_persistent_and_overlapped_without_spills():
     text = (
         f"a = bf16[4096,4096] parameter(0)  b = bf16[4096,4096] parameter(1)  ROOT d = bf16[4096,4096] dot(a, b), {DOT}"
