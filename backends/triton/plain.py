@@ -23,7 +23,7 @@ from hlo.indexing import Var
 from hlo.kernel.accesses import contiguous_run, traffic
 from hlo.kernel.ir import Kernel, Load, Reduce
 from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, downstream, is_simple_along, points, work
+from hlo.kernel.structure import Structure, analyse, downstream, is_simple_along, mostly_stores, outer_sum, points, work
 from hlo.kernel.transform import cut, first_pass, scratch_end, split
 from hlo.passes.options import Target
 
@@ -75,7 +75,7 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
         yield Plan((pointwise.stage(kernel, target, structure.parallel),))
     first, *others = _choices(kernel, structure)
     plan = _reduction(kernel, structure, target, first, packed=packed)
-    if not packed and _has_few_long_passes(plan, structure, target):
+    if not packed and _has_few_long_passes(kernel, structure, plan.stages[0].schedule, target):
         apart = _pass_by_pass(kernel, max(kernel.collectives, key=work).axis, target)
         yield from (apart, plan) if 2 * plan.stages[0].schedule.programs <= target.units else (plan, apart)
     else:
@@ -86,9 +86,8 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
 
 
-def _has_few_long_passes(plan: Plan, structure: Structure, target: Target) -> bool:
+def _has_few_long_passes(kernel: Kernel, structure: Structure, schedule: Schedule, target: Target) -> bool:
     """Whether a few programs each go along one long axis several times, as for a batch norm with its channels minor."""
-    kernel, schedule = plan.stages[0]
     main = max(kernel.collectives, key=work)
     if not _has_passes(kernel, main.axis) or structure.resident or schedule.programs >= target.units:
         return False
@@ -104,7 +103,12 @@ def _pass_by_pass(kernel: Kernel, axis: Var, target: Target) -> Plan:
     """With a launch for each pass, every one of them can be split."""
     totals, others = first_pass(kernel, axis)
     first = next(plans(totals, target))
-    rest = _pass_by_pass(others, axis, target) if _has_passes(others, axis) else next(plans(others, target))
+    if _has_passes(others, axis):
+        rest = _pass_by_pass(others, axis, target)
+    elif others.collectives and mostly_stores(others):
+        rest = _pass_by_pass(others, others.collectives[0].axis, target)
+    else:
+        rest = next(plans(others, target))
     return Plan((*first.stages, *rest.stages), max(scratch_end(totals), first.scratch_bytes, rest.scratch_bytes))
 
 
@@ -157,8 +161,7 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
 def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Choice, *, packed: bool) -> Plan:
     main = max(kernel.collectives, key=work)
     # Rows that are summed only at the very end are as good as parallel.
-    rows = (axis for axis in structure.splittable if axis in main.axes and not packed)
-    outer = max(rows, key=lambda axis: axis.size, default=None)
+    outer = None if packed else outer_sum(main, structure)
     if outer and (inner := _split_inside(kernel, structure, outer, main.axis, target)):
         plan = _reduction(kernel, inner, target, choice, packed=packed)
         if len(plan.stages) > 1:

@@ -1,4 +1,4 @@
-"""Copies of a product's operands as the matrix units read them fastest: aligned, and mostly with the summed axis minor."""
+"""Copies of a product's operands as the matrix units read them fastest: aligned, and with the right axis minor."""
 
 from __future__ import annotations
 

@@ -46,6 +46,16 @@ def analyse(kernel: Kernel) -> Structure:
     return Structure(parallel, sequential, tuple(axis for axis in sequential if axis in resident), splittable)
 
 
+def outer_sum(main: Collective, structure: Structure) -> Var | None:
+    """The longest axis along which the results of `main` are reduced in turn, if a split can share it out."""
+    return max((axis for axis in structure.splittable if axis in main.axes), key=lambda axis: axis.size, default=None)
+
+
+def mostly_stores(kernel: Kernel) -> bool:
+    """Whether it writes far more than it reduces. A schedule follows the reductions, and would leave that to few."""
+    return max(points(store.axes) for store in kernel.stores) > 16 * max(map(work, kernel.collectives))
+
+
 def own_axes(kernel: Kernel, dot: Dot) -> tuple[Var, Var]:
     """The axis of each side that its tile runs along."""
     left, right = (

@@ -45,6 +45,7 @@ def find(dot: Instruction) -> Scores | None:
     widths += [free_size(op, 1 - (scores.side(op) or 0)) for op in sums]
     ratio = _LENGTH_FOR_ONE_PASS if len(sums) == 1 else _LENGTH_TO_RECOMPUTE
     has_tiles = all(min(free_size(op, 0), free_size(op, 1)) >= length for op in sources)
+    has_tiles = has_tiles and all(map(scores.takes_whole_matrices, sums))
     return scores if has_tiles and _is_narrow(max(widths), length, ratio) else None
 
 

@@ -25,7 +25,6 @@ from hlo.passes.simplify.dead_code import remove_dead_code
 
 _CHEAP_MASK_OPS = 24  # a mask that heads share is stored if it takes more than this
 _STREAMED = ELEMENTWISE | MOVES | {"gather"}
-_FEW_ROWS = 16  # one tile
 _LONG_STREAM = 1 << 12  # elements of one head's keys
 _LOAD_OPS = 8
 _MOST_PRODUCTS = 2  # whose totals share the registers of one kernel
@@ -217,7 +216,7 @@ class _Attention:
         """What makes the keys or values of a few rows, which are read just once: a paged or a quantised cache, say."""
         for side, operand in enumerate(dot.operands):
             is_long = free_size(dot, side) * math.prod(contracted_dims(dot)) >= _LONG_STREAM
-            if operand not in self.scores.index and free_size(dot, 1 - side) <= _FEW_ROWS and is_long:
+            if operand not in self.scores.index and free_size(dot, 1 - side) <= region.FEW_ROWS and is_long:
 
                 def makers(op: Instruction, size: int = operand.shape.size) -> list[Instruction]:
                     alone = (o for o in op.operands if len(o.users) == 1 and o.shape.size == size)

@@ -14,7 +14,7 @@ from hlo.indexing import Division, Expr, Index, Var, delinearize
 from hlo.ir import Instruction, post_order
 from hlo.kernel import views
 from hlo.kernel.ir import Refusal
-from hlo.kernel.products import contracted_dims, dot_dims
+from hlo.kernel.products import contracted_dims, dot_dims, free_size
 from hlo.kernel.reductions import reduced_dims, reduced_operand_index, simple_combiner
 from hlo.kernel.region import APPROXIMATE
 from hlo.ops import ELEMENTWISE
@@ -22,7 +22,12 @@ from hlo.passes.simplify.match import splat_value
 
 MOVES = frozenset({"transpose", "reshape"})
 _SAME_SIZE = ELEMENTWISE | MOVES
+FEW_ROWS = 16  # one tile, as in decoding
 _WIDEST_HEAD = 512
+_WIDEST_TILE = 256
+_BETTER_STORED = range(
+    1 << 20, 1 << 28
+)  # scores of wider heads; with fewer a launch matters more, and with more, memory
 _WIDEST_WITHOUT_DIVISION = 128
 _MAX_INSTRUCTIONS = 200  # the rewrites recurse over these
 
@@ -63,6 +68,25 @@ class Scores:
             for op, summed in self._sums()
             if op.dtype.is_float and keys[op] < summed and variables_of(keys[op]) == {self.key}
         ]
+
+    def takes_whole_matrices(self, dot: Instruction) -> bool:
+        """Whether a product of the scores leaves their rows and keys out of its batch, and sums all of one of them."""
+        batch, _, summed = ({expr for expr in part if expr.terms} for part in self.parts(dot, self.side(dot) or 0))
+        along_keys = self.key in variables_of(summed)
+        return all(batch <= own and (along_keys or summed >= rows) for own, rows in self._source_parts())
+
+    def has_tiles(self) -> bool:
+        """Whether some product reads the scores, and a tile of rows and keys suits all that make or read them."""
+        sums = [self.parts(op, self.side(op) or 0) for op in self.sinks() if op.opcode == "dot"]
+        sources = [op for op in self.index if op.opcode == "dot"]
+        if not sums or any(self.key in variables_of(batch) for batch, _ in self._source_parts()):
+            return False
+        along_rows = [set(summed) for _, _, summed in sums if self.row in variables_of(summed)]
+        if any(rows and summed <= batch for summed in along_rows for batch, rows in self._source_parts()):
+            return False
+        return all(self.key.size in (free_size(op, 0), free_size(op, 1)) for op in sources) or len(along_rows) < len(
+            sums
+        )
 
     def _sums(self) -> Iterator[tuple[Instruction, set[Expr]]]:
         for op in dict.fromkeys(user for score in self.index for user in score.users if user.opcode == "reduce"):
@@ -128,7 +152,7 @@ def find(peak: Instruction, weight: Instruction) -> Softmax | None:
         return None
     rows, columns = delinearize(scores.row.expr, peak.dims), delinearize(scores.key.expr, reduced_dims(peak))
     spread(scores, logits, reduced_operand_index(peak, rows, columns))
-    if not any(op.opcode == "dot" for op in scores.sinks()):
+    if not scores.has_tiles():
         return None
     depth = max(math.prod(contracted_dims(op)) for op in scores.index if op.opcode == "dot")
     is_widened = weight.attributes.get("frontend_attributes") == APPROXIMATE  # which turns divisions into products
@@ -137,6 +161,11 @@ def find(peak: Instruction, weight: Instruction) -> Softmax | None:
     if depth > _WIDEST_HEAD:
         raise Refusal(
             f"its heads are wider than {_WIDEST_HEAD}, so that its scores are cheaper to store than to recompute"
+        )
+    rows_each = min(free_size(op, 0) * free_size(op, 1) // keys for op in scores.index if op.opcode == "dot")
+    if depth > _WIDEST_TILE and rows_each > FEW_ROWS and logits.shape.size in _BETTER_STORED:
+        raise Refusal(
+            f"its heads are wider than {_WIDEST_TILE}, so that each run of features would recompute the scores"
         )
     if any(op.dtype is F64 or op.dtype.is_complex for op in scores.index):
         raise Refusal("its scores are wider than f32")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from hlo.dtypes import F32, F64
 from hlo.indexing import Var
@@ -12,7 +13,7 @@ from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
 from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store, reachable
 from hlo.kernel.jamming import jammed
 from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, downstream, own_axes, points, work
+from hlo.kernel.structure import Structure, analyse, downstream, mostly_stores, outer_sum, own_axes, points, work
 from hlo.ops import OPS
 from hlo.passes.fusion import host_cost
 from hlo.passes.options import Target
@@ -44,7 +45,9 @@ def seconds(kernel: Kernel, target: Target) -> float:
         raise Refusal("the kernel would take too long to compile")
     structure = analyse(kernel)
     # The back end jams other kernels too, but few merges hang on that.
-    if structure.parallel and kernel.collectives and (wider := jammed(kernel)) is not kernel:
+    wider = jammed(kernel) if structure.parallel and kernel.collectives else kernel
+    before, after = (sum(map(work, form.collectives)) for form in (kernel, wider))
+    if wider is not kernel and before <= _MOST_COLLECTIVES * after:  # no more copies than that can share a reduction
         kernel, structure = wider, analyse(wider)
     dots = [node for node in kernel.collectives if isinstance(node, Dot)]
     if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.collectives):
@@ -76,7 +79,9 @@ def seconds(kernel: Kernel, target: Target) -> float:
             columns = _RUN  # and goes through all the rows
         return spread_over(max(points(axes) / columns, 1)) + _rereading(kernel, axes)
 
-    splittable = (axis for axis in structure.splittable if _shares_out_all(kernel, structure, axis))
+    # A schedule splits only the largest reduction, and gives a program at least a tile of that.
+    axes = [axis for axis in (outer_sum(main, structure), main.axis) if axis and axis in structure.splittable]
+    splittable = takewhile(lambda axis: not mostly_stores(kernel) and _shares_out_all(kernel, structure, axis), axes)
     split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
 
@@ -102,7 +107,8 @@ def _reads_both_ways(kernel: Kernel, axis: Var) -> bool:
 def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:
     """Whether a split along the axis leaves no other long loop, which every program would repeat in full."""
     later = downstream(kernel, (node for node in kernel.collectives if node.axis == axis))
-    spaces = (node.axes | {node.axis} for node in kernel.collectives if node not in later)
+    spaces = [node.axes | {node.axis} for node in kernel.collectives if node not in later]
+    spaces += [store.axes for store in kernel.stores if store not in later]
     return all(axis in space or points(space.difference(structure.parallel)) <= _SHORT_LOOP for space in spaces)
 
 

@@ -85,6 +85,12 @@ def test_strict_numerics_say_why_attention_is_not_fused():
     assert "strict" in str(hlo.explain(causal, backend="triton", numerics="strict")(*qkv()))
 
 
+@pytest.mark.parametrize(("length", "is_fused"), [(4096, False), (32768, True)])
+def test_very_wide_heads_are_fused_only_where_memory_would_run_short(length, is_fused):
+    shape = jax.ShapeDtypeStruct((1, length, 1, 512), jnp.bfloat16)
+    assert (hlo.explain(causal, backend="triton")(shape, shape, shape).temp_bytes < length**2) == is_fused
+
+
 def test_huge_scores_stay_finite():
     q, k, v = qkv(20, 20, dtype=jnp.float32)
     got = hlo.hlo_jit(causal, backend="triton-interpreter")(q * 1e12, k, v)

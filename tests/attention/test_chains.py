@@ -61,6 +61,9 @@ FUSED = {
 STORED = {
     "divided by the largest": lambda s, v: jnp.floor(s / s.max(-1, keepdims=True)) @ v,
     "returned": lambda s, v: (jnp.tanh(s) @ v, jnp.tanh(s)),
+    "keys in the batch": lambda s, v: jnp.einsum(
+        "qab,aqd->abd", jnp.tanh(s).reshape(-1, 3, 100), jnp.tile(v[:QUERIES], (3, 1, 1))
+    ),
     "into a wide product": lambda s, v: jnp.tanh(s) @ jnp.tile(v, 20),
 }
 

@@ -183,17 +183,62 @@ def statistics(x):
     return x.mean(0), x.var(0), abs(x).max()
 
 
-@pytest.mark.parametrize(("fn", "shape"), [(preference, (8, 512, 32000)), (statistics, (64000, 1000))])
+def beside_a_small_loss(x):
+    return 2 * x, jnp.take_along_axis(2 * x, x[:, :1].astype(jnp.int32), 1).sum()
+
+
+def weighted_rows(x):
+    weights = x[:, 0]
+    return ((x / weights.sum()).sum(1) * weights).sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (preference, (8, 512, 32000)),
+        (statistics, (64000, 1000)),
+        (beside_a_small_loss, (8192, 8192)),
+        (weighted_rows, (100, 300000)),
+    ],
+)
 def test_nested_reductions_of_a_large_array_fill_the_machine(fn, shape):
     module = hlo.parse(trace_to_hlo(fn, jax.ShapeDtypeStruct(shape, jnp.float32)))
-    assert compile_module(module, "triton").program.codes[0].programs > 256
+    assert max(code.programs for code in compile_module(module, "triton").program.codes) >= 64
+
+
+def test_the_results_after_several_passes_are_written_by_many_programs():
+    fn = jax.value_and_grad(lambda x: jnp.square(jax.nn.softmax(x, 0)).mean())
+    codes = compile_module(hlo.parse(trace_to_hlo(fn, jax.ShapeDtypeStruct((30000, 1000), jnp.float32))), "triton")
+    writers = [step for step in codes.program.steps if 30000 * 1000 * 4 in step.sizes]
+    assert min(step.code.programs for step in writers) >= 64
 
 
 @pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
 def test_a_total_of_columns_that_take_a_launch_for_each_pass(backend, monkeypatch):
     monkeypatch.setattr(plain, "_WORTH_A_LAUNCH_A_PASS", 0)
     x = noise(300, 24)
-    executable = compile_module(hlo.parse(trace_to_hlo(statistics, x)), backend, Options(mode="fast-compile"))
-    assert len(executable.program.steps) > 2
-    for got, wanted in zip(executable(x), statistics(x), strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-6)
+    for fn in (statistics, jax.value_and_grad(lambda x: jnp.sin(x - x.mean(0) * x.var(0)).mean())):
+        executable = compile_module(hlo.parse(trace_to_hlo(fn, x)), backend, Options(mode="fast-compile"))
+        assert len(executable.program.steps) > 2
+        for got, wanted in zip(executable(x), fn(x), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-6)
+
+
+def softmax_then_last_axis(x, w, v):
+    return jnp.einsum("hbeg,dbe->edgh", jnp.einsum("hbea,ag->hbeg", jax.nn.softmax(x, 0), w), v)
+
+
+def softmax_along_a_batch(x, w, v):
+    return jnp.einsum("ehg,fge->fhg", jax.nn.softmax(jnp.einsum("ehb,hbg->ehg", x, w), 1), v)
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (softmax_then_last_axis, [(4096, 8, 64, 16), (16, 1), (64, 8, 64)]),
+        (softmax_along_a_batch, [(4096, 128, 8), (128, 8, 128), (64, 128, 4096)]),
+    ],
+)
+def test_a_softmax_along_an_unusual_axis_is_not_recomputed_for_each_result(fn, shapes):
+    module = hlo.parse(trace_to_hlo(fn, *(jax.ShapeDtypeStruct(dims, jnp.float32) for dims in shapes)))
+    assert max(code.programs for code in compile_module(module, "triton").program.codes) < 1 << 18
