@@ -185,3 +185,61 @@ def batch_norm_mlp_grad(full: bool) -> Workload:
 
     layers = [weight(a, b, F32) for a, b in itertools.pairwise(widths)]
     return Workload(_gradient(forward), (layers, normal(batch, widths[0])))
+
+
+@network
+def scanned_layers_grad(full: bool) -> Workload:
+    """Transformer blocks in a scan, with no `jax.checkpoint`."""
+    layers, b, t, d, heads = (4, 16, 512, 512, 8) if full else (2, 2, 24, 32, 2)
+
+    def forward(blocks: Any, x: jax.Array) -> Any:
+        return lax.scan(lambda x, block: (workloads.block(block, x, heads, causal=True), None), x, blocks)[0]
+
+    blocks = [workloads.block_params(d, workloads.BF16) for _ in range(layers)]
+    stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)
+    return Workload(_gradient(forward), (stacked, normal(b, t, d, dtype=workloads.BF16)))
+
+
+@network
+def sink_attention_grad(full: bool) -> Workload:
+    """Each head has a learned logit that takes part in the softmax and has no value."""
+    b, t, heads, size = (4, 2048, 16, 64) if full else (1, 40, 2, 16)
+
+    def forward(arrays: Any) -> jax.Array:
+        q, k, v, sinks = arrays
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=F32) * size**-0.5
+        scores = jnp.where(jnp.tri(t, dtype=bool), scores, -jnp.inf)
+        shift = lax.stop_gradient(jnp.maximum(scores.max(-1, keepdims=True), sinks))
+        weights = jnp.exp(scores - shift)
+        weights /= weights.sum(-1, keepdims=True) + jnp.exp(sinks - shift)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
+
+    qkv = [normal(b, t, heads, size, dtype=workloads.BF16) for _ in range(3)]
+    return Workload(_gradient(forward), ([*qkv, normal(heads, 1, 1)],))
+
+
+@network
+def paged_attention(full: bool) -> Workload:
+    """One token for each of a batch of sequences, whose caches lie in pages of 16 positions."""
+    b, pages, groups, per_group, size = (32, 128, 8, 4, 128) if full else (2, 3, 2, 2, 16)
+
+    def fn(q: jax.Array, keys: jax.Array, values: jax.Array, table: jax.Array, last: jax.Array) -> jax.Array:
+        k, v = (cache[table].reshape(b, -1, groups, size) for cache in (keys, values))
+        scores = jnp.einsum("bgrd,btgd->bgrt", q, k, preferred_element_type=F32) * size**-0.5
+        weights = jax.nn.softmax(jnp.where(jnp.arange(16 * pages) <= last, scores, -1e30))
+        return jnp.einsum("bgrt,btgd->bgrd", weights.astype(v.dtype), v)
+
+    caches = (normal(b * pages, 16, groups, size, dtype=workloads.BF16) for _ in range(2))
+    q = normal(b, groups, per_group, size, dtype=workloads.BF16)
+    return Workload(fn, (q, *caches, integers(b, pages, below=b * pages), integers(b, 1, 1, 1, below=16 * pages)))
+
+
+@network
+def f8_linear(full: bool) -> Workload:
+    rows, d = (8192, 4096) if full else (40, 64)
+
+    def fn(x: jax.Array, w: jax.Array, scales: jax.Array) -> jax.Array:
+        return (jnp.matmul(x, w, preferred_element_type=F32) * scales).astype(workloads.BF16)
+
+    x, w = (normal(*shape, dtype=jnp.float8_e4m3fn) for shape in ((rows, d), (d, d)))
+    return Workload(fn, (x, w, normal(rows, 1)), 2 * rows * d * d)
