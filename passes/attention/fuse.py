@@ -13,9 +13,10 @@ from hlo.kernel.products import contracted_dims, free_size
 from hlo.kernel.region import Region
 from hlo.kernel.views import STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
-from hlo.passes.attention import chains, region, shift
-from hlo.passes.attention.region import MOVES, Scores, Softmax
+from hlo.passes.attention import chains, region, shift, softmax
+from hlo.passes.attention.region import MOVES, Scores
 from hlo.passes.attention.sinks import Sinks, Sum
+from hlo.passes.attention.softmax import Softmax
 from hlo.passes.attention.widen import widen, widen_after
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.groups import free_instructions
@@ -42,13 +43,13 @@ def fuse_attention(module: Module, options: Options) -> bool:
         peaks, dots = ([op for op in attention.order if op.opcode == opcode] for opcode in ("reduce", "dot"))
         for peak in peaks:
             try:
-                softmax = _fusible_scores(computation, peak, options)
+                scores = _fusible_scores(computation, peak, options)
             except Refusal as refusal:
                 reasons.record_missed_attention(peak, str(refusal))
                 changed = True
                 continue
-            if softmax:
-                attention.fuse_softmax(softmax)
+            if scores:
+                attention.fuse_softmax(scores)
                 changed = True
         for dot in dots if options.target.platform == "gpu" and not options.strict else ():
             chain = chains.find(dot) if dot in computation.instructions else None
@@ -61,14 +62,14 @@ def fuse_attention(module: Module, options: Options) -> bool:
 
 
 def _fusible_scores(computation: Computation, peak: Instruction, options: Options) -> Softmax | None:
-    weight = region.weight_of(peak) if peak in computation.instructions else None
-    scores = region.find(peak, weight) if weight else None
+    weight = softmax.weight_of(peak) if peak in computation.instructions else None
+    scores = softmax.find(peak, weight) if weight else None
     if scores and options.strict:
         raise Refusal("strict numerics allow no online softmax")
     if not (weight and scores and options.allows("attention", peak)):
         return None
     if shift.drop_shift_gradient(computation, scores):
-        scores = region.find(peak, weight)
+        scores = softmax.find(peak, weight)
     if scores and shift.comparisons_with_peak(scores):
         raise Refusal("it looks for the scores that equal their maximum, which recomputed ones might not")
     if scores and region.is_compared_with_itself(scores):
@@ -85,7 +86,7 @@ class _Attention:
 
     def fuse_softmax(self, found: Softmax) -> None:
         self._begin(found.peak)
-        scores = region.find(*widen(self.computation, found))
+        scores = softmax.find(*widen(self.computation, found))
         assert scores, "widening keeps the structure"
         sinks = self._rewritten(scores, [scores.peak])
         self._outline_all(sinks.along_rows, sinks.along_keys, *([lone] for lone in sinks.reductions))
@@ -155,9 +156,8 @@ class _Attention:
             return False
         if other.op.opcode != "dot" and _dot_count(members) > _dot_count(self._members(group, ())):
             return False
-        return not any(self._reaches([one.stored for one in sums], op) for op in _inputs(members)) and self._is_tiled(
-            sums
-        )
+        stored = [one.stored for one in sums]
+        return not any(self._reaches(stored, op) for op in _inputs(members)) and self._is_tiled(sums)
 
     def _is_tiled(self, sums: Sequence[Sum]) -> bool:
         """Whether they make one kernel, in which the matrix units take all products or none."""
@@ -199,9 +199,7 @@ class _Attention:
             return found
 
         def is_member(op: Instruction, feeds_dot: bool) -> bool:
-            if op in own or op in self.scores.index or op in self.free or op.opcode in STATIC_VIEWS:
-                return True
-            if op in streamed:
+            if op in own or op in self.scores.index or op in self.free or op in streamed or op.opcode in STATIC_VIEWS:
                 return True
             if op.opcode not in ELEMENTWISE or feeds_dot:
                 return op.opcode == "constant" and op.shape.size == 1

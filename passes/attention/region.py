@@ -5,30 +5,22 @@ Each has an index in two variables, `ROW` and `KEY`, so the order and grouping o
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hlo.dtypes import F64
-from hlo.indexing import Division, Expr, Index, Var, delinearize
+from hlo.indexing import Division, Expr, Index, Var
 from hlo.ir import Instruction, post_order
 from hlo.kernel import views
 from hlo.kernel.ir import Refusal
-from hlo.kernel.products import contracted_dims, dot_dims, free_size
-from hlo.kernel.reductions import reduced_dims, reduced_operand_index, simple_combiner
-from hlo.kernel.region import APPROXIMATE
+from hlo.kernel.products import dot_dims, free_size
+from hlo.kernel.reductions import simple_combiner
 from hlo.ops import ELEMENTWISE
 from hlo.passes.simplify.match import splat_value
 
 MOVES = frozenset({"transpose", "reshape"})
 _SAME_SIZE = ELEMENTWISE | MOVES
 FEW_ROWS = 16  # one tile, as in decoding
-_WIDEST_HEAD = 512
-_WIDEST_TILE = 256
-_BETTER_STORED = range(
-    1 << 20, 1 << 28
-)  # scores of wider heads; with fewer a launch matters more, and with more, memory
-_WIDEST_WITHOUT_DIVISION = 128
 _MAX_INSTRUCTIONS = 200  # the rewrites recurse over these
 
 Placed = tuple[Instruction, Index]  # an array, and where it is read for one row and key
@@ -84,9 +76,8 @@ class Scores:
         along_rows = [set(summed) for _, _, summed in sums if self.row in variables_of(summed)]
         if any(rows and summed <= batch for summed in along_rows for batch, rows in self._source_parts()):
             return False
-        return all(self.key.size in (free_size(op, 0), free_size(op, 1)) for op in sources) or len(along_rows) < len(
-            sums
-        )
+        has_whole_keys = all(self.key.size in (free_size(op, 0), free_size(op, 1)) for op in sources)
+        return has_whole_keys or len(along_rows) < len(sums)
 
     def _sums(self) -> Iterator[tuple[Instruction, set[Expr]]]:
         for op in dict.fromkeys(user for score in self.index for user in score.users if user.opcode == "reduce"):
@@ -118,61 +109,8 @@ class Scores:
         return [[self.index[dot.operands[side]][dim] for dim in dims] for dims in dot_dims(dot, side)]
 
 
-@dataclass(kw_only=True)
-class Softmax(Scores):
-    peak: Instruction  # the maximum of each row
-    weight: Instruction  # exp(scores - peak)
-
-
 def variables_of(exprs: Iterable[Expr]) -> set[Var]:
     return {variable for expr in exprs for variable in expr.variables}
-
-
-def weight_of(peak: Instruction) -> Instruction | None:
-    """`exp(x - peak)`, if `peak` is the maximum of `x` along some dimensions."""
-    if peak.opcode != "reduce" or peak.shape.is_tuple or simple_combiner(peak.attributes["to_apply"]) != "maximum":
-        return None
-    moved = post_order(peak.operands[:1], lambda op: (user for user in op.users if user.opcode in MOVES))
-    for shifted in (user for op in moved for user in op.users):
-        if shifted.opcode == "subtract" and shifted.operands[0] in moved:
-            source = shifted.operands[1]
-            while source.opcode in MOVES or source.opcode == "broadcast":
-                source = source.operands[0]
-            if source is peak:
-                return next((user for user in shifted.users if user.opcode == "exponential"), None)
-    return None
-
-
-def find(peak: Instruction, weight: Instruction) -> Softmax | None:
-    """The scores around a softmax. None if they come from no dot; `Refusal` if they do, but cannot be fused."""
-    logits = peak.operands[0]
-    keys = logits.shape.size // peak.shape.size
-    scores = Softmax(Var("row", 0, peak.shape.size - 1), Var("key", 0, keys - 1), peak=peak, weight=weight)
-    if not _paths_from_dots(logits) or keys == 1:
-        return None
-    rows, columns = delinearize(scores.row.expr, peak.dims), delinearize(scores.key.expr, reduced_dims(peak))
-    spread(scores, logits, reduced_operand_index(peak, rows, columns))
-    if not scores.has_tiles():
-        return None
-    depth = max(math.prod(contracted_dims(op)) for op in scores.index if op.opcode == "dot")
-    is_widened = weight.attributes.get("frontend_attributes") == APPROXIMATE  # which turns divisions into products
-    if depth > _WIDEST_WITHOUT_DIVISION and not (is_widened or any(op.opcode == "divide" for op in scores.index)):
-        return None  # a classifier's loss, whose logits are cheaper to store than to compute three times
-    if depth > _WIDEST_HEAD:
-        raise Refusal(
-            f"its heads are wider than {_WIDEST_HEAD}, so that its scores are cheaper to store than to recompute"
-        )
-    rows_each = min(free_size(op, 0) * free_size(op, 1) // keys for op in scores.index if op.opcode == "dot")
-    if depth > _WIDEST_TILE and rows_each > FEW_ROWS and logits.shape.size in _BETTER_STORED:
-        raise Refusal(
-            f"its heads are wider than {_WIDEST_TILE}, so that each run of features would recompute the scores"
-        )
-    if any(op.dtype is F64 or op.dtype.is_complex for op in scores.index):
-        raise Refusal("its scores are wider than f32")
-    shifted = weight.operands[0] if weight.operands[0].opcode == "subtract" else weight.operands[0].operands[0]
-    if source_of(scores, shifted.operands[1], scores.index[shifted]) != (peak, rows):
-        raise Refusal("its maximum is subtracted along other dimensions than it was taken along")
-    return scores
 
 
 def is_compared_with_itself(scores: Scores) -> bool:
@@ -220,7 +158,7 @@ def _same_size_operands(op: Instruction) -> list[Instruction]:
     return [o for o in op.operands if o.shape.size == op.shape.size] if op.opcode in _SAME_SIZE else []
 
 
-def _paths_from_dots(op: Instruction) -> set[Instruction]:
+def paths_from_dots(op: Instruction) -> set[Instruction]:
     """The instructions on a path of elementwise ops and moves from a dot to `op`."""
     found: set[Instruction] = set()
     for node in post_order([op], _same_size_operands):
@@ -244,7 +182,7 @@ def spread(scores: Scores, logits: Instruction, start: Index) -> None:
             raise Refusal(f"more than {_MAX_INSTRUCTIONS} instructions are as large as its scores")
         for operand in _same_size_operands(op):
             if operand not in from_dots:
-                from_dots |= {operand: False} | dict.fromkeys(_paths_from_dots(operand), True)
+                from_dots |= {operand: False} | dict.fromkeys(paths_from_dots(operand), True)
             if from_dots[operand] and not _reads(operand, scores):
                 pending.append((operand, views.operand_index(op, index) if op.opcode in MOVES else index))
         for user in op.users:

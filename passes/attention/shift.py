@@ -12,7 +12,8 @@ from typing import NamedTuple
 from hlo.indexing import Index
 from hlo.ir import Computation, Instruction
 from hlo.kernel import views
-from hlo.passes.attention.region import MOVES, Placed, Softmax, constant_of, is_sum, source_of
+from hlo.passes.attention.region import MOVES, Placed, constant_of, is_sum, source_of
+from hlo.passes.attention.softmax import Softmax
 
 
 class _Monomial(NamedTuple):

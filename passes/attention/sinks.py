@@ -21,7 +21,6 @@ from hlo.passes.attention.region import (
     MOVES,
     Placed,
     Scores,
-    Softmax,
     constant_of,
     digit_stride,
     is_moderate,
@@ -30,6 +29,7 @@ from hlo.passes.attention.region import (
     unmoved,
     variables_of,
 )
+from hlo.passes.attention.softmax import Softmax
 from hlo.passes.attention.widen import unwidened
 from hlo.shape import array
 

@@ -15,7 +15,8 @@ from hlo.kernel.arithmetic import LN2
 from hlo.kernel.graph import is_narrow
 from hlo.kernel.reductions import simple_combiner
 from hlo.kernel.region import APPROXIMATE
-from hlo.passes.attention.region import MOVES, Scores, Softmax, constant_of, is_moderate, unmoved
+from hlo.passes.attention.region import MOVES, Scores, constant_of, is_moderate, unmoved
+from hlo.passes.attention.softmax import Softmax
 
 _LARGEST = float(np.finfo(np.float32).max)
 _HUGE = _LARGEST / 256

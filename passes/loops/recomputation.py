@@ -44,9 +44,8 @@ def recompute_stacks(module: Module, options: Options) -> bool:
         stacks = _stacks(forward)
         users = (user for stack in stacks.values() if _is_large(stack) for user in stack.whole.users)
         later = (loop for user in users if user.opcode == "tuple" for loop in user.users if loop.opcode == "while")
-        if backward := next(
-            filter(None, (as_loop(forward.parent, loop) for loop in later if not has_side_effect(loop))), None
-        ):
+        readers = (as_loop(forward.parent, loop) for loop in later if not has_side_effect(loop))
+        if backward := next(filter(None, readers), None):
             changed |= _Recomputer(forward, backward, stacks).run(options)
     return changed
 
@@ -103,11 +102,10 @@ class _Recomputer:
             return None
         readers = {reader for slot in slots for reader in slot.readers}
         rows = [op for op in backward.body.post_order() if op is not backward.body.root and readers & {*op.operands}]
-        is_handed_on = any(slot.next in readers for slot in backward.slots) or not readers <= {
-            *backward.body.instructions
-        }
+        are_in_body = all(reader in backward.body.instructions for reader in readers)
+        is_handed_on = any(slot.next in readers for slot in backward.slots)
         are_rows = all(row.opcode == "dynamic-slice" and row.dims == stack.views[-1].dims for row in rows)
-        return rows if are_rows and not is_handed_on else None
+        return rows if are_rows and are_in_body and not is_handed_on else None
 
     def _is_at_hand(self, op: Instruction) -> bool:
         slot = self.forward.slot_of.get(op)

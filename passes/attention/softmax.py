@@ -1,0 +1,74 @@
+"""Finds a softmax whose scores come from a product, and says whether they are worth keeping out of memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from hlo.dtypes import F64
+from hlo.indexing import Var, delinearize
+from hlo.ir import Instruction, post_order
+from hlo.kernel.ir import Refusal
+from hlo.kernel.products import contracted_dims, free_size
+from hlo.kernel.reductions import reduced_dims, reduced_operand_index, simple_combiner
+from hlo.kernel.region import APPROXIMATE
+from hlo.passes.attention.region import FEW_ROWS, MOVES, Scores, paths_from_dots, source_of, spread
+
+_WIDEST_HEAD = 512
+_WIDEST_TILE = 256
+# How many scores of wider heads are stored. With fewer a launch matters more, and with more, memory.
+_BETTER_STORED = range(1 << 20, 1 << 28)
+_WIDEST_WITHOUT_DIVISION = 128
+
+
+@dataclass(kw_only=True)
+class Softmax(Scores):
+    peak: Instruction  # the maximum of each row
+    weight: Instruction  # exp(scores - peak)
+
+
+def weight_of(peak: Instruction) -> Instruction | None:
+    """`exp(x - peak)`, if `peak` is the maximum of `x` along some dimensions."""
+    if peak.opcode != "reduce" or peak.shape.is_tuple or simple_combiner(peak.attributes["to_apply"]) != "maximum":
+        return None
+    moved = post_order(peak.operands[:1], lambda op: (user for user in op.users if user.opcode in MOVES))
+    for shifted in (user for op in moved for user in op.users):
+        if shifted.opcode == "subtract" and shifted.operands[0] in moved:
+            source = shifted.operands[1]
+            while source.opcode in MOVES or source.opcode == "broadcast":
+                source = source.operands[0]
+            if source is peak:
+                return next((user for user in shifted.users if user.opcode == "exponential"), None)
+    return None
+
+
+def find(peak: Instruction, weight: Instruction) -> Softmax | None:
+    """The scores around a softmax. None if they come from no dot; `Refusal` if they do, but cannot be fused."""
+    logits = peak.operands[0]
+    keys = logits.shape.size // peak.shape.size
+    scores = Softmax(Var("row", 0, peak.shape.size - 1), Var("key", 0, keys - 1), peak=peak, weight=weight)
+    if not paths_from_dots(logits) or keys == 1:
+        return None
+    rows, columns = delinearize(scores.row.expr, peak.dims), delinearize(scores.key.expr, reduced_dims(peak))
+    spread(scores, logits, reduced_operand_index(peak, rows, columns))
+    if not scores.has_tiles():
+        return None
+    depth = max(math.prod(contracted_dims(op)) for op in scores.index if op.opcode == "dot")
+    is_widened = weight.attributes.get("frontend_attributes") == APPROXIMATE  # which turns divisions into products
+    if depth > _WIDEST_WITHOUT_DIVISION and not (is_widened or any(op.opcode == "divide" for op in scores.index)):
+        return None  # a classifier's loss, whose logits are cheaper to store than to compute three times
+    if depth > _WIDEST_HEAD:
+        raise Refusal(
+            f"its heads are wider than {_WIDEST_HEAD}, so that its scores are cheaper to store than to recompute"
+        )
+    rows_each = min(free_size(op, 0) * free_size(op, 1) // keys for op in scores.index if op.opcode == "dot")
+    if depth > _WIDEST_TILE and rows_each > FEW_ROWS and logits.shape.size in _BETTER_STORED:
+        raise Refusal(
+            f"its heads are wider than {_WIDEST_TILE}, so that each run of features would recompute the scores"
+        )
+    if any(op.dtype is F64 or op.dtype.is_complex for op in scores.index):
+        raise Refusal("its scores are wider than f32")
+    shifted = weight.operands[0] if weight.operands[0].opcode == "subtract" else weight.operands[0].operands[0]
+    if source_of(scores, shifted.operands[1], scores.index[shifted]) != (peak, rows):
+        raise Refusal("its maximum is subtracted along other dimensions than it was taken along")
+    return scores
