@@ -17,6 +17,7 @@ from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
 from hlo.passes.memory.checker import check_buffers
 from hlo.passes.memory.place import Place
+from hlo.passes.memory.scheduling import reschedule
 from hlo.passes.memory.sharing import FORWARDING
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import kernel_key
@@ -27,7 +28,9 @@ _NEEDS_NO_KERNEL = FORWARDING | {"parameter", "constant", "while", "conditional"
 
 
 def make_program(module: Module, options: Options) -> Program:
+    """May change the module's order, to that of the program."""
     codes = generate_code(module, options)
+    reschedule(module, _scratch_bytes(codes))
     assignment = place_buffers(module, codes)
     signature = Signature.of(module)
     steps = tuple(_steps(module.entry, codes, assignment))
@@ -75,9 +78,13 @@ def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
 
 
 def place_buffers(module: Module, codes: Codes) -> BufferAssignment:
-    assignment = assign_buffers(module, {fusion: code.scratch_bytes for fusion, code in codes.items()})
+    assignment = assign_buffers(module, _scratch_bytes(codes))
     check_buffers(assignment)
     return assignment
+
+
+def _scratch_bytes(codes: Codes) -> dict[Instruction, int]:
+    return {fusion: code.scratch_bytes for fusion, code in codes.items()}
 
 
 def _computations_run_by(computation: Computation) -> Iterator[Computation]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import pairwise
 
 from hlo.ir import Instruction, Module, has_side_effect, post_order
@@ -24,14 +25,21 @@ def schedule(module: Module, options: Options) -> bool:
     for computation in module.computations():  # those inside a kernel need only some valid order
         computation.instructions = dict.fromkeys(computation.post_order())
     for flow in analyze(module).walk():
-        order = _best_order(flow)
+        order = _best_order(flow, {})
         changed |= order != list(flow.computation.instructions)
         flow.computation.instructions = dict.fromkeys(order)
     module.is_scheduled = True
     return changed
 
 
-def _best_order(flow: Flow) -> list[Instruction]:
+def reschedule(module: Module, scratch_bytes: Mapping[Instruction, int]) -> None:
+    """Lowers the peak of a scheduled module again, now that it is known what working space its kernels take."""
+    for flow in analyze(module).walk():
+        if any(map(scratch_bytes.get, flow.order)):
+            flow.computation.instructions = dict.fromkeys(_best_order(flow, scratch_bytes))
+
+
+def _best_order(flow: Flow, scratch_bytes: Mapping[Instruction, int]) -> list[Instruction]:
     """The program's own order is often good, and so is a depth-first one. Each may gain from freeing memory early."""
     extra = predecessors(flow)
     effects = [instruction for instruction in flow.order if has_side_effect(instruction)]
@@ -50,14 +58,15 @@ def _best_order(flow: Flow) -> list[Instruction]:
     deepest_first = post_order(
         [*parameters, flow.computation.root, *flow.order], lambda i: sorted(before[i], key=lambda j: -depths[j])
     )
-    usage = _Usage(flow)
+    usage = _Usage(flow, scratch_bytes)
     return min(written, usage.hasten(written, before), usage.hasten(deepest_first, before), key=usage.peak)
 
 
 class _Usage:
     """The temporary buffers that each instruction makes and reads. A buffer is named by the start of its chain."""
 
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, scratch_bytes: Mapping[Instruction, int]) -> None:
+        self.scratch = {instruction: scratch_bytes.get(instruction, 0) for instruction in flow.order}
         self.made = dict.fromkeys(flow.order, 0)
         self.reads: dict[Instruction, list[Value]] = {instruction: [] for instruction in flow.order}
         self.readers: dict[Value, dict[Instruction, None]] = {}
@@ -78,7 +87,7 @@ class _Usage:
         live = peak = 0
         for instruction in order:
             live += self.made[instruction]
-            peak = max(peak, live)
+            peak = max(peak, live + self.scratch[instruction])
             for buffer in self.reads[instruction]:
                 unread[buffer] -= 1
                 if not unread[buffer]:
@@ -88,10 +97,11 @@ class _Usage:
     def hasten(self, order: list[Instruction], before: Edges) -> list[Instruction]:
         """`order`, but an instruction runs as soon as it can if it makes no more than its share of what it reads.
 
-        Sharing a buffer among its remaining readers lets a group of them run early when none frees it alone.
+        Sharing a buffer among its remaining readers lets a group of them run early when none frees it alone. Of those
+        that can run at once, one that needs working space and leaves nothing behind goes first.
         """
         after: Edges = {instruction: [] for instruction in order}
-        for instruction in order:
+        for instruction in sorted(order, key=lambda i: 0 if self.made[i] else -self.scratch[i]):
             for earlier in before[instruction]:
                 after[earlier].append(instruction)
         waiting = {instruction: len(before[instruction]) for instruction in order}

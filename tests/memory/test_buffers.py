@@ -9,11 +9,12 @@ import pytest
 from hlo.errors import InternalError
 from hlo.evaluate import evaluate, flatten
 from hlo.ir import Module
+from hlo.ops import ELEMENTWISE
 from hlo.passes.memory import arena
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
 from hlo.passes.memory.checker import check_buffers
 from hlo.passes.memory.copy_insertion import insert_copies
-from hlo.passes.memory.scheduling import schedule
+from hlo.passes.memory.scheduling import reschedule, schedule
 from hlo.passes.options import Options
 from hlo.text.parser import parse
 from hlo.verifier import verify
@@ -41,6 +42,40 @@ def test_random_programs_keep_their_results(seeds):
         check_buffers(assignment)
         assert all(agrees(assignment, original, inputs) for inputs in range(2)), seed
         assert not insert_copies(assignment.module, Options()), seed
+
+
+def test_random_programs_keep_their_results_in_an_order_that_counts_working_space():
+    moved = 0
+    for seed in range(200):
+        original, rng = random_module(seed), random.Random(seed)
+        module = planned(original.clone()).module
+        ops = [op for computation in module.computations() for op in computation.instructions]
+        scratch = {op: rng.choice((0, 4096)) for op in ops if op.opcode in ELEMENTWISE}
+        reschedule(module, scratch)
+        moved += ops != [op for computation in module.computations() for op in computation.instructions]
+        assignment = assign_buffers(module, scratch)
+        check_buffers(assignment)
+        assert agrees(assignment, original, 0), seed
+    assert moved > 10
+
+
+def test_a_kernel_with_working_space_runs_before_the_next_large_value_is_made():
+    module = planned(
+        parse("""
+        ENTRY main {
+          x = f32[1024] parameter(0)
+          a = f32[1024] exponential(x)
+          b = f32[1024] sine(x)
+          e = f32[1024] subtract(a, b)
+          hungry = f32[] dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+          f = f32[] dot(e, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+          ROOT both = (f32[], f32[]) tuple(f, hungry)
+        }""")
+    ).module
+    scratch = {op: 1 << 16 for op in module.entry.instructions if op.name == "hungry"}
+    assert assign_buffers(module, scratch).arena_bytes == (1 << 16) + 3 * 4096
+    reschedule(module, scratch)
+    assert assign_buffers(module, scratch).arena_bytes == (1 << 16) + 2 * 4096
 
 
 def test_checker_refuses_every_misplacement_that_changes_a_result():
