@@ -151,6 +151,8 @@ def _convert(op: _Op) -> str:
         x = f"convert(s32, -{x})"
     if source is target:
         return x
+    if target is F64 and vector_type(source) in ("s32", "pred"):
+        return f"f64_from_s32({x})"
     if not is_narrow(target):
         return _wrapped(target, f"convert({vector_type(target)}, {x})")
     if source is not F32:

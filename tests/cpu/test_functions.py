@@ -84,3 +84,18 @@ def test_every_narrow_float_and_every_tie_between_two(name, dtype, vector_bits):
     for got, want in zip(compiled(hlo.parse(text), threads=1, vector_bits=vector_bits)(narrow, wide), expected):
         with np.errstate(all="ignore"):
             np.testing.assert_array_equal(got.astype(np.float32), want)
+
+
+def test_integers_become_doubles_that_fill_two_registers():
+    text = """main {
+      x = s32[37] parameter(0)
+      y = f32[37] parameter(1)
+      bounded = f32[37] tanh(y)
+      sign = s32[37] convert(bounded)
+      signed = s32[37] multiply(x, sign)
+      ROOT wide = f64[37] convert(signed)
+    }"""
+    run = compiled(hlo.parse(text), threads=1, vector_bits=512)
+    assert all("LANES 16" in code.source for code in run.program.codes)
+    x = np.linspace(1 - 2**31, 2**31 - 1, 37).astype(np.int32)
+    np.testing.assert_array_equal(run(x, np.full(37, -99, np.float32))[0], -x.astype(np.float64), strict=True)

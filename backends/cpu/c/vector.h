@@ -50,6 +50,18 @@ typedef s32 pred;
 #define NEON_BINARY(type, op, form, x, y) \
   ({ type r_; __asm__(op " %0" form ", %1" form ", %2" form : "=w"(r_) : "w"(x), "w"(y)); r_; })
 
+#if X86 && LANES == 16
+// By halves, as gcc 12 crashes on converting the whole vector when that is in memory.
+INLINE f64 f64_from_s32(s32 x) {
+  union { s32 whole; int32_t __attribute__((vector_size(32))) half[2]; } from = {x};
+  union { f64 whole; double __attribute__((vector_size(64))) half[2]; } to;
+  UNROLL for (int n = 0; n < 2; ++n) to.half[n] = X86_UNARY(__typeof__(to.half[0]), "vcvtdq2pd", from.half[n]);
+  return to.whole;
+}
+#else
+#define f64_from_s32(x) convert(f64, x)
+#endif
+
 // `mask` has lanes as wide as those of x and y.
 #define BLEND_BITS(mask, x, y) (__typeof__(x))((mask & (__typeof__(mask))x) | (~mask & (__typeof__(mask))y))
 #if X86 && VECTOR_BYTES == 32
