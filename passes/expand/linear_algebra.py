@@ -13,7 +13,7 @@ from hlo.passes.options import Options
 
 _LARGEST_UNROLLED = 8  # a system this small becomes elementwise code
 _BLOCK = 128  # a larger system is halved, so that most of its work is in matrix products
-_BACKWARD_ERROR = 16  # in epsilons
+_LEAST_BACKWARD_ERROR, _MOST_BACKWARD_ERROR = 8, 16  # allowed, in epsilons
 
 _BlockSolver = Callable[[int, Expr, Expr], Expr]  # takes a diagonal block's number, the block and its right-hand side
 
@@ -99,7 +99,9 @@ def _solve_lower(options: Options, unit_diagonal: bool, a: Expr, b: Expr) -> Exp
 def _solves(a: Expr, x: Expr, b: Expr) -> Expr:
     """Whether `x` is the exact solution for a matrix whose every element is within rounding of that of `a`."""
     limits = np.finfo(a.dtype.numpy)
-    allowed = matrix_product(abs(a), abs(x)) * (_BACKWARD_ERROR * float(limits.eps)) + float(limits.tiny)
+    # The residual's own rounding grows with the square root of the length of its sums.
+    epsilons = np.clip(np.sqrt(a.dims[-1]) / 2, _LEAST_BACKWARD_ERROR, _MOST_BACKWARD_ERROR)
+    allowed = matrix_product(abs(a), abs(x)) * float(epsilons * limits.eps) + float(limits.tiny)
     return ((abs(b - matrix_product(a, x)) <= allowed) & allowed.apply("is-finite")).reduce("and", True, range(x.rank))
 
 

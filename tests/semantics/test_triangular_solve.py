@@ -29,11 +29,22 @@ def test_a_zero_pivot_spoils_only_the_rows_from_its_own(backend: str) -> None:
     assert not np.isfinite(x[7:]).any()
 
 
+def gaussian_process(seed: int, jitter: float) -> tuple[Array, Array]:
+    points = np.sort(np.random.default_rng(seed).uniform(0, 10, 300))
+    a = np.linalg.cholesky(np.exp(-((points[:, None] - points) ** 2)) + jitter * np.eye(300)).astype(np.float32)
+    return a, a @ noise(300, 4)
+
+
+def test_inverses_that_are_only_just_too_poor_are_not_used(backend: str) -> None:
+    for seed in range(8):
+        a, b = gaussian_process(seed, 1e-8)
+        x = solve(a, b, backend).astype(np.float64)
+        assert (abs(b - a @ x) <= 12 * np.finfo(np.float32).eps * (abs(a) @ abs(x))).all()
+
+
 @pytest.mark.parametrize("jitter", [1e-2, 1e-5, 1e-8])
 def test_an_ill_conditioned_system_is_solved_as_well_as_by_lapack(backend: str, jitter: float) -> None:
-    points = np.sort(np.random.default_rng(0).uniform(0, 10, 300))
-    a = np.linalg.cholesky(np.exp(-((points[:, None] - points) ** 2)) + jitter * np.eye(300)).astype(np.float32)
-    b = a @ noise(300, 4)
+    a, b = gaussian_process(0, jitter)
     exact = scipy.linalg.solve_triangular(a.astype(np.float64), b, lower=True)
     lapack_error = abs(scipy.linalg.solve_triangular(a, b, lower=True) - exact).max()
     assert abs(solve(a, b, backend) - exact).max() <= 4 * lapack_error
