@@ -50,12 +50,13 @@ typedef s32 pred;
 #define NEON_BINARY(type, op, form, x, y) \
   ({ type r_; __asm__(op " %0" form ", %1" form ", %2" form : "=w"(r_) : "w"(x), "w"(y)); r_; })
 
-#if X86 && LANES == 16
-// By halves, as gcc 12 crashes on converting the whole vector when that is in memory.
+#if X86 && LANES == 16 && !defined(__clang__)
+// gcc 12 can crash on converting the whole vector, and on taking its halves in C.
 INLINE f64 f64_from_s32(s32 x) {
-  union { s32 whole; int32_t __attribute__((vector_size(32))) half[2]; } from = {x};
   union { f64 whole; double __attribute__((vector_size(64))) half[2]; } to;
-  UNROLL for (int n = 0; n < 2; ++n) to.half[n] = X86_UNARY(__typeof__(to.half[0]), "vcvtdq2pd", from.half[n]);
+  __asm__("vextracti64x4 $1, %2, %t1; vcvtdq2pd %t1, %1; vcvtdq2pd %t2, %0"
+          : "=v"(to.half[0]), "=&v"(to.half[1])
+          : "v"(x));
   return to.whole;
 }
 #else
