@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from hlo.backends import cache
 from hlo.backends.diagnostics import Dump, is_dumping, saving_reproducer
-from hlo.backends.executable import Executable, Signature, Source
+from hlo.backends.runtime import cache
+from hlo.backends.runtime.executable import Executable, Signature, Source
 from hlo.backends.support import require_supported
 from hlo.errors import ArgumentError
 from hlo.ir import Alias, Module
@@ -72,7 +72,7 @@ def compile_text(
 
     Source locations are no part of its key: they change with any edit, and with what JAX happened to trace earlier.
     """
-    from hlo.backends import serialize
+    from hlo.backends.runtime import serialize
 
     backend = resolve_backend(backend)
     options = options_for(backend, options or Options())
@@ -105,8 +105,8 @@ def _machine(backend: str) -> str:
     """What decides the generated code, besides the compiler's source and its options."""
     if backend != "triton":
         return np.__version__  # folds constants
-    from hlo.backends.launcher import has_gpu
-    from hlo.backends.triton.build import toolchain
+    from hlo.backends.runtime.launcher import has_gpu
+    from hlo.backends.triton.toolchain.build import toolchain
 
     return f"{np.__version__} {toolchain()} {'tuned' if has_gpu() else 'untuned'}"
 
@@ -123,7 +123,7 @@ def resolve_backend(backend: str) -> str:
         raise ArgumentError(f"there is no back end {backend!r}; the back ends are {', '.join(BACKENDS)}")
     if backend != "auto":
         return backend
-    from hlo.backends.launcher import has_gpu
+    from hlo.backends.runtime.launcher import has_gpu
 
     return "triton" if has_gpu() else host_backend()
 
@@ -144,7 +144,7 @@ def options_for(backend: str, options: Options) -> Options:
     if backend.startswith("triton") and options.target.platform != "gpu":
         raise ArgumentError(f"the {backend} back end cannot compile for a {options.target.platform} target")
     if backend == "triton" and options.target is Options().target:
-        from hlo.backends.launcher import gpu_target, has_gpu
+        from hlo.backends.runtime.launcher import gpu_target, has_gpu
 
         return replace(options, target=gpu_target()) if has_gpu() else options
     return options

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from hlo.backends.program import CCode, Program, launches
+from hlo.backends.runtime.program import CCode, Program, launches
 from hlo.errors import HloError, InternalError, SetupError
 from hlo.ir import Module
 from hlo.passes.manager import Observer, pass_that_raised

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hlo.backends.program import Matrix
+from hlo.backends.runtime.program import Matrix
 from hlo.indexing import Var
+from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Dot, Indirect, Load, Store
-from hlo.kernel.structure import points
 
 
 class Matrices(NamedTuple):

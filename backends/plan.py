@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 
 from hlo.alignment import ALIGNMENT
-from hlo.backends.executable import Signature, to_physical
-from hlo.backends.program import Conditional, FusionCode, Launch, Program, Ref, Step, While, launches
+from hlo.backends.runtime.executable import Signature, to_physical
+from hlo.backends.runtime.program import Conditional, FusionCode, Launch, Program, Ref, Step, While, launches
 from hlo.backends.triton.speculation import speculate
 from hlo.dtypes import PRED
 from hlo.errors import UnsupportedError

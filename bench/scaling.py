@@ -40,7 +40,7 @@ def training_step(layers: int) -> str:
     import jax  # here, so that the processes that measure do without it
 
     from bench import workloads
-    from hlo.frontends.tracing import trace_to_hlo
+    from hlo.frontends.jax.tracing import trace_to_hlo
 
     built: list[Any] = []
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from bench import accuracy, extra, suite, workloads
 from bench.timing import SLOW_SECONDS, Contender, microseconds
 from hlo import hlo_jit
-from hlo.backends import launcher
-from hlo.backends.executable import to_physical
-from hlo.backends.program import launches
+from hlo.backends.runtime import launcher
+from hlo.backends.runtime.executable import to_physical
+from hlo.backends.runtime.program import launches
 
 OURS, JAX = "hlo_jit", "jax.jit"
 

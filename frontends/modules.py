@@ -1,7 +1,7 @@
 """`hlo.compile`: from HLO to a function on NumPy arrays, without JAX."""
 
 from hlo.backends.compile import compile_module
-from hlo.backends.executable import Executable
+from hlo.backends.runtime.executable import Executable
 from hlo.errors import ArgumentError
 from hlo.frontends.settings import Settings
 from hlo.ir import Module

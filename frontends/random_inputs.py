@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from hlo import dtypes
-from hlo.backends.executable import host_memory_limit
+from hlo.backends.runtime.executable import host_memory_limit
 from hlo.errors import LimitError
 from hlo.evaluate import Array
 from hlo.shape import Shape

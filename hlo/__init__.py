@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hlo.errors import HloError
-    from hlo.frontends.buckets import pad_to_buckets
-    from hlo.frontends.explain import explain
-    from hlo.frontends.jit import hlo_jit
+    from hlo.frontends.jax.buckets import pad_to_buckets
+    from hlo.frontends.jax.explain import explain
+    from hlo.frontends.jax.jit import hlo_jit
+    from hlo.frontends.jax.saved import load
     from hlo.frontends.modules import compile
-    from hlo.frontends.saved import load
     from hlo.ir import Module
     from hlo.text.parser import parse
 
@@ -22,10 +22,10 @@ _HOMES = {
     "HloError": "hlo.errors",
     "Module": "hlo.ir",
     "compile": "hlo.frontends.modules",
-    "explain": "hlo.frontends.explain",
-    "hlo_jit": "hlo.frontends.jit",
-    "load": "hlo.frontends.saved",
-    "pad_to_buckets": "hlo.frontends.buckets",
+    "explain": "hlo.frontends.jax.explain",
+    "hlo_jit": "hlo.frontends.jax.jit",
+    "load": "hlo.frontends.jax.saved",
+    "pad_to_buckets": "hlo.frontends.jax.buckets",
     "parse": "hlo.text.parser",
 }
 

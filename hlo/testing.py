@@ -11,7 +11,7 @@ from hlo.backends.compile import resolve_backend
 from hlo.comparison import default_tolerance, find_mismatch
 from hlo.errors import ArgumentError
 from hlo.evaluate import Array
-from hlo.frontends.jit import JitOptions, Jitted, with_options
+from hlo.frontends.jax.jit import JitOptions, Jitted, with_options
 from hlo.text.parser import parse
 
 __all__ = ["assert_equivalent"]

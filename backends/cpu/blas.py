@@ -7,7 +7,7 @@ from importlib.metadata import PackageNotFoundError, distribution
 from hlo.backends.cpu.elementwise import memory_type
 from hlo.backends.cpu.writer import settings, signature
 from hlo.backends.matrices import as_matrices
-from hlo.backends.program import Argument, Call, CCode, FusionCode, Matrix, Ref
+from hlo.backends.runtime.program import Argument, Call, CCode, FusionCode, Matrix, Ref
 from hlo.dtypes import F32, F64
 from hlo.errors import SetupError
 from hlo.kernel.ir import Dot, Kernel

@@ -9,9 +9,9 @@ from typing import cast
 
 from hlo.backends.cpu.frame import Frame, Local
 from hlo.indexing import Expr, Var
-from hlo.kernel.arithmetic import as_function
-from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Compute, Function, Node, Reduce, Store, reachable
+from hlo.kernel.lower.arithmetic import as_function
+from hlo.kernel.lower.graph import Graph
 
 
 @dataclass(frozen=True)

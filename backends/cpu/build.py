@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache as memoize
 from pathlib import Path
 
-from hlo.backends import cache, native
 from hlo.backends.cpu import blas, host
 from hlo.backends.cpu.writer import settings
-from hlo.backends.program import CCode
+from hlo.backends.runtime import cache, native
+from hlo.backends.runtime.program import CCode
 
 _HEADERS = Path(__file__).parent / "c"
 _KIND = "c"

@@ -15,8 +15,8 @@ import numpy as np
 from hlo.backends.cpu.writer import Writer
 from hlo.dtypes import BF16, F16, F32, F64, PRED, DType
 from hlo.errors import UnsupportedError
-from hlo.kernel.graph import is_narrow
 from hlo.kernel.ir import Compute, Constant
+from hlo.kernel.lower.graph import is_narrow
 
 
 def width(dtype: DType) -> int:

@@ -13,15 +13,15 @@ from hlo.backends.cpu.frame import Frame, Span, cost
 from hlo.backends.cpu.stages import write_tile
 from hlo.backends.cpu.tiling import Tiling
 from hlo.backends.cpu.writer import Writer, index, settings, signature
-from hlo.backends.program import Argument, Call, CCode, FusionCode, Ref
+from hlo.backends.runtime.program import Argument, Call, CCode, FusionCode, Ref
 from hlo.indexing import Var
 from hlo.ir import Instruction
-from hlo.kernel import transform
+from hlo.kernel.analysis.naming import kernel_name
+from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Kernel, Node
 from hlo.kernel.loops.state import loop_in
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.naming import kernel_name
-from hlo.kernel.structure import points
+from hlo.kernel.lower.kernel import lower_fusion
+from hlo.kernel.transform import rewrites as transform
 from hlo.passes.loops.fusion import loop_kernel
 from hlo.passes.options import Options
 

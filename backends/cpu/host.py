@@ -6,7 +6,7 @@ import subprocess
 import warnings
 from functools import cache
 
-from hlo.backends import native
+from hlo.backends.runtime import native
 from hlo.errors import SetupError
 from hlo.passes.options import Target
 

@@ -10,8 +10,8 @@ from hlo.backends.cpu.frame import Frame
 from hlo.backends.cpu.loops import Loop, is_consecutive, transposable
 from hlo.backends.cpu.values import Values
 from hlo.backends.cpu.writer import index
-from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Indirect, Load, Node, Store, reachable
+from hlo.kernel.lower.graph import Graph
 
 _PREFETCHED_BYTES = 1 << 20  # a smaller array stays in the cache
 _ROWS_AHEAD = 8  # from graph_message_passing

@@ -16,9 +16,9 @@ from hlo.backends.cpu.nest import write_nest
 from hlo.backends.cpu.writer import index
 from hlo.dtypes import BF16
 from hlo.indexing import Expr, Var
-from hlo.kernel.accesses import contiguous_run
+from hlo.kernel.analysis.accesses import contiguous_run
+from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Dot, Indirect, Kernel, Load, Node, Store, reachable
-from hlo.kernel.structure import points
 
 _DEPTH = 256  # a panel of the right side, 16 or 32 KB, stays in the first-level cache while the rows go by
 _KEPT_BYTES, _KEPT_IN_ALL = 8 << 20, 64 << 20

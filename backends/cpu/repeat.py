@@ -8,9 +8,9 @@ from hlo.backends.cpu.elementwise import vector_type
 from hlo.backends.cpu.frame import Frame
 from hlo.backends.cpu.loops import vector_trips
 from hlo.backends.cpu.values import Values
-from hlo.kernel.arithmetic import as_function
 from hlo.kernel.ir import Reduce, Store
 from hlo.kernel.loops.ir import Final, LoopKernel, Statement, Trips, statements
+from hlo.kernel.lower.arithmetic import as_function
 
 _INTERLEAVED_NODES = 400  # beyond this a trip has enough independent work of its own, and compiles slowly
 

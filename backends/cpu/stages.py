@@ -1,6 +1,6 @@
 """The work of one tile, as a sequence of loop nests that hand their results on in local arrays.
 
-Every collective is held in an array, and so is a value that would be costly to compute again. The rest are computed
+Every axis op is held in an array, and so is a value that would be costly to compute again. The rest are computed
 in each nest that needs them.
 """
 
@@ -17,8 +17,8 @@ from hlo.backends.cpu.products import sides_of, write_dot
 from hlo.backends.cpu.writer import index
 from hlo.indexing import Var
 from hlo.ir import post_order
-from hlo.kernel.ir import Collective, Dot, Kernel, Node, Pick, Reduce, Store
-from hlo.kernel.ordered import Scan, Sort
+from hlo.kernel.ir import AxisOp, Dot, Kernel, Node, Pick, Reduce, Store
+from hlo.kernel.lower.ordered import Scan, Sort
 
 _WORTH_HOLDING = 12  # instructions, against a store and a load
 _MOST_HELD = 1 << 20  # elements
@@ -29,12 +29,12 @@ class _Stage:
     """One dot, scan or sort; or stores and reductions that share a nest."""
 
     axes: frozenset[Var]
-    collectives: list[Collective] = field(default_factory=list)
+    axis_ops: list[AxisOp] = field(default_factory=list)
     stores: list[Store] = field(default_factory=list)
 
     @property
     def inputs(self) -> list[Node]:
-        return [source for node in (*self.collectives, *self.stores) for source in node.inputs]
+        return [source for node in (*self.axis_ops, *self.stores) for source in node.inputs]
 
 
 def write_tile(frame: Frame, kernel: Kernel, tiled: Sequence[Var]) -> None:
@@ -42,7 +42,7 @@ def write_tile(frame: Frame, kernel: Kernel, tiled: Sequence[Var]) -> None:
     stages = _stages(kernel, tiled)
     for number, stage in enumerate(stages):
         _hold_broadcast_values(frame, stage.inputs, stage.axes)
-        first = stage.collectives[0] if stage.collectives else None
+        first = stage.axis_ops[0] if stage.axis_ops else None
         if isinstance(first, Dot):
             sides = sides_of(first, kernel, frame.lanes)
             _hold(frame, kernel, first, [write_dot(frame, first, sides, tiled[-1] if tiled else None)])
@@ -66,11 +66,11 @@ def _stages(kernel: Kernel, tiled: Sequence[Var]) -> list[_Stage]:
     rounds: dict[Node, int] = {}
     stages: dict[tuple[int, object], _Stage] = {}
     for node in kernel.nodes:
-        rounds[node] = max((rounds[source] + isinstance(source, Collective) for source in node.inputs), default=0)
-        if isinstance(node, Collective):
+        rounds[node] = max((rounds[source] + isinstance(source, AxisOp) for source in node.inputs), default=0)
+        if isinstance(node, AxisOp):
             axes = node.axes | {node.axis}
             shared = (node.axis, axes) if isinstance(node, Reduce) else node
-            stages.setdefault((rounds[node], shared), _Stage(axes)).collectives.append(node)
+            stages.setdefault((rounds[node], shared), _Stage(axes)).axis_ops.append(node)
     ordered = sorted(stages.items(), key=lambda item: (item[0][0], isinstance(item[0][1], Dot)))
     last: dict[frozenset[Var], _Stage] = {}
     for store in kernel.stores:
@@ -87,7 +87,7 @@ def _stages(kernel: Kernel, tiled: Sequence[Var]) -> list[_Stage]:
 def _write_stage(frame: Frame, kernel: Kernel, stage: _Stage, later: Sequence[_Stage]) -> None:
     reductions = {
         reduce: [frame.local_over(operand.dtype, reduce.axes) for operand in reduce.operands]
-        for reduce in stage.collectives
+        for reduce in stage.axis_ops
         if isinstance(reduce, Reduce)
     }
     saves = {node: frame.local_over(node.dtype, node.axes) for node in _needed_again(frame, stage, later)}
@@ -97,9 +97,9 @@ def _write_stage(frame: Frame, kernel: Kernel, stage: _Stage, later: Sequence[_S
         _hold(frame, kernel, reduce, results)
 
 
-def _hold(frame: Frame, kernel: Kernel, collective: Collective, results: Sequence[Local]) -> None:
-    frame.held[collective] = results[0]
-    picks = (node for node in kernel.nodes if isinstance(node, Pick) and node.source is collective)
+def _hold(frame: Frame, kernel: Kernel, axis_op: AxisOp, results: Sequence[Local]) -> None:
+    frame.held[axis_op] = results[0]
+    picks = (node for node in kernel.nodes if isinstance(node, Pick) and node.source is axis_op)
     frame.held.update({pick: results[pick.number] for pick in picks})
 
 
@@ -114,7 +114,7 @@ def _needed_again(frame: Frame, stage: _Stage, later: Sequence[_Stage]) -> list[
     own = set(frame.cone(stage.inputs))
     wanted = post_order(
         [source for other in later for source in other.inputs],
-        lambda node: () if node in own or isinstance(node, Collective) else node.inputs,
+        lambda node: () if node in own or isinstance(node, AxisOp) else node.inputs,
     )
     return [node for node in wanted if node in own and node.axes == stage.axes and _is_worth_holding(frame, node)]
 

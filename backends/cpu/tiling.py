@@ -10,11 +10,11 @@ from hlo.backends.cpu.frame import cost, round_up
 from hlo.backends.cpu.loops import divisor_of, expressions
 from hlo.backends.cpu.products import kept_bytes, sides_of
 from hlo.indexing import Var
-from hlo.kernel.accesses import contiguous_run, traffic
-from hlo.kernel.ir import Collective, Dot, Indirect, Kernel, Store
+from hlo.kernel.analysis.accesses import contiguous_run, traffic
+from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
+from hlo.kernel.ir import AxisOp, Dot, Indirect, Kernel, Store
 from hlo.kernel.loops.ir import LoopKernel
-from hlo.kernel.structure import analyse, points, separable_axes, work
-from hlo.kernel.transform import cut
+from hlo.kernel.transform.rewrites import cut
 from hlo.passes.options import Target
 
 _INSTRUCTIONS_FOR_A_THREAD = 20_000  # fewer take about as long as handing them over; from conjugate_gradient
@@ -51,13 +51,13 @@ def _points(kernel: Kernel, axes: frozenset[Var]) -> int:
     return points(axes - {split.part} if split and split.axis in axes else axes)
 
 
-def _domain(collective: Collective) -> frozenset[Var]:
-    return collective.axes | {collective.axis}
+def _domain(axis_op: AxisOp) -> frozenset[Var]:
+    return axis_op.axes | {axis_op.axis}
 
 
 def instructions(kernel: Kernel, lanes: int) -> int:
     """Roughly, the vector instructions that the whole kernel takes."""
-    along = sum(work(node) * (10 * lanes if node.keeps_axis else 1) for node in kernel.collectives)
+    along = sum(work(node) * (10 * lanes if node.keeps_axis else 1) for node in kernel.axis_ops)
     return (sum(cost(node) * _points(kernel, node.axes) for node in kernel.nodes) + along) // lanes
 
 
@@ -67,7 +67,7 @@ def _workers(kernel: Kernel, target: Target, lanes: int) -> int:
 
 def without_divisions(kernel: Kernel, lanes: int) -> Kernel:
     """Cuts axes where the addresses do. A dot is faster with its rows on one axis, and leaves this to its nests."""
-    whole = {c.axis for c in kernel.collectives}.union(*[c.axes for c in kernel.collectives if isinstance(c, Dot)])
+    whole = {c.axis for c in kernel.axis_ops}.union(*[c.axes for c in kernel.axis_ops if isinstance(c, Dot)])
     pending = [axis for axis in kernel.axes if axis not in whole]
     while pending:
         axis = pending.pop()
@@ -107,10 +107,10 @@ def choose_split(kernel: Kernel, target: Target, lanes: int) -> tuple[Var, int] 
     axis = max(analyse(kernel).splittable, key=lambda axis: axis.size, default=None)
     if axis is None or axis.size < _SHORTEST_SPLIT or any(store.atomic for store in kernel.stores):
         return None
-    along = [collective for collective in kernel.collectives if collective.axis == axis]
+    along = [axis_op for axis_op in kernel.axis_ops if axis_op.axis == axis]
     workers, tileable = _workers(kernel, target, lanes), _tileable(kernel)
-    within_rows = [collective for collective in kernel.collectives if axis in collective.axes]
-    if any(isinstance(collective, Dot) for collective in along):
+    within_rows = [axis_op for axis_op in kernel.axis_ops if axis in axis_op.axes]
+    if any(isinstance(axis_op, Dot) for axis_op in along):
         is_narrow = points(tileable) < workers * _DOT_ROWS * _SHORTEST_RUN
         length = round_up(-(-axis.size // workers), 256) if is_narrow else axis.size
     elif within_rows:
@@ -127,15 +127,15 @@ def choose_split(kernel: Kernel, target: Target, lanes: int) -> tuple[Var, int] 
 
 
 def _revisited_run(
-    kernel: Kernel, axis: Var, along: Sequence[Collective], within_rows: Sequence[Collective], workers: int
+    kernel: Kernel, axis: Var, along: Sequence[AxisOp], within_rows: Sequence[AxisOp], workers: int
 ) -> tuple[Var, int] | None:
     """A run whose rows are passed over several times: short, to stay in the cache, but worth what each run costs."""
     width = max(map(work, within_rows)) // axis.size
-    repeated = sum(work(collective) for collective in kernel.collectives if axis not in _domain(collective))
-    partials = max(points(collective.axes) for collective in along)
+    repeated = sum(work(axis_op) for axis_op in kernel.axis_ops if axis not in _domain(axis_op))
+    partials = max(points(axis_op.axes) for axis_op in along)
     length = max(4 * _REVISITED_POINTS, 8 * repeated, _SHORTEST_RUN * partials) // width
     length = max(length, axis.size * partials // _MOST_PARTIALS, 1)
-    if any(isinstance(collective, Dot) for collective in within_rows):
+    if any(isinstance(axis_op, Dot) for axis_op in within_rows):
         length = max(length, _DOT_COLUMNS if _tileable(kernel) else _DOT_ROWS)
     length = min(length, -(-axis.size // workers))
     if axis == max(kernel.axes, key=lambda one: traffic_along(kernel, one)):
@@ -151,7 +151,7 @@ def _whole_rows(kernel: Kernel, axis: Var, length: int, lanes: int) -> int:
 
 def choose_tiling(kernel: Kernel, target: Target, lanes: int) -> Tiling:
     workers, tileable = _workers(kernel, target, lanes), _tileable(kernel)
-    dots = [collective for collective in kernel.collectives if isinstance(collective, Dot)]
+    dots = [axis_op for axis_op in kernel.axis_ops if isinstance(axis_op, Dot)]
     fixed = {kernel.split.part: 1} if kernel.split else {}
     wanted = -(-workers // _tiles(fixed))
     extents = (
@@ -173,10 +173,10 @@ def _plain(kernel: Kernel, tileable: list[Var], workers: int) -> dict[Var, int]:
     run = _LONGEST_RUN if len(running) == 1 else _TRANSPOSED_EXTENT
     multiple = {axis: _SHORTEST_RUN if axis in running else 1 for axis in tileable}
     extents = {axis: _even(axis, run if axis in running else 1, multiple[axis]) for axis in tileable}
-    domains = [*map(_domain, kernel.collectives), *(store.axes for store in kernel.stores)]
+    domains = [*map(_domain, kernel.axis_ops), *(store.axes for store in kernel.stores)]
     whole = {axis: axis.size for axis in kernel.axes}
     whole |= {kernel.split.axis: kernel.split.length, kernel.split.part: 1} if kernel.split else {}
-    budget = _REVISITED_POINTS if kernel.collectives else _TILE_POINTS
+    budget = _REVISITED_POINTS if kernel.axis_ops else _TILE_POINTS
     for axis in sorted(tileable, key=along.__getitem__)[::-1]:
         room = budget // max(math.prod(extents.get(a, whole[a]) for a in domain) for domain in domains)
         extents[axis] = _even(axis, extents[axis] * room, multiple[axis]) if room > 1 else extents[axis]

@@ -14,8 +14,6 @@ from hlo.backends.cpu.elementwise import bits_type, from_bits, to_bits, vector_t
 from hlo.backends.cpu.writer import Writer, all_hold, index
 from hlo.dtypes import DType
 from hlo.indexing import Atom, Expr, Var
-from hlo.kernel.arithmetic import as_function
-from hlo.kernel.graph import index_type
 from hlo.kernel.ir import (
     Buffer,
     Compute,
@@ -29,6 +27,8 @@ from hlo.kernel.ir import (
     Store,
     reachable,
 )
+from hlo.kernel.lower.arithmetic import as_function
+from hlo.kernel.lower.graph import index_type
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,21 @@ from functools import partial
 from itertools import chain, islice
 
 from hlo.alignment import aligned
-from hlo.backends.program import FusionCode
-from hlo.backends.triton import attention, batch_sums, loops, matrix, plain, pointwise, vector
-from hlo.backends.triton.launches import Part, alone, together
-from hlo.backends.triton.schedule import Plan, Stage
+from hlo.backends.runtime.program import FusionCode
+from hlo.backends.triton.emit import loops
+from hlo.backends.triton.emit.launches import Part, alone, together
+from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, pointwise, vector
+from hlo.backends.triton.schedule.plan import Plan, Stage
 from hlo.ir import Instruction
-from hlo.kernel.accesses import traffic
+from hlo.kernel.analysis.accesses import traffic
+from hlo.kernel.analysis.naming import kernel_name
+from hlo.kernel.analysis.sharing import is_packed, parts
+from hlo.kernel.analysis.structure import analyse
 from hlo.kernel.ir import Dot, Kernel
-from hlo.kernel.jamming import has_gaps, jammed, jammed_window
 from hlo.kernel.loops.state import loop_in
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.naming import kernel_name
-from hlo.kernel.sharing import is_packed, parts
-from hlo.kernel.structure import analyse
-from hlo.kernel.transform import without_dots
+from hlo.kernel.lower.kernel import lower_fusion
+from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window
+from hlo.kernel.transform.rewrites import without_dots
 from hlo.passes.loops.fusion import loop_kernel
 from hlo.passes.options import Options, Target
 
@@ -50,7 +51,7 @@ def _codes(fusion: Instruction, options: Options) -> Iterable[FusionCode]:
 
 
 def _plans(kernel: Kernel, options: Options) -> Iterator[Plan]:
-    if any(isinstance(node, Dot) for node in kernel.collectives):
+    if any(isinstance(node, Dot) for node in kernel.axis_ops):
         tiled = filter(_has_matrix_tiles, _with_dots(kernel, options.target))
         first = next(tiled, None)
         return chain([first], tiled) if first else plain.plans(without_dots(kernel), options.target)
@@ -66,7 +67,7 @@ def _has_matrix_tiles(plan: Plan) -> bool:
     return all(
         sum(schedule.block(axis) > 1 for axis in axes) == count
         for kernel, schedule in plan.stages
-        for dot in kernel.collectives
+        for dot in kernel.axis_ops
         if isinstance(dot, Dot)
         for axes, count in ((dot.axes & dot.left.axes, 1), (dot.axes & dot.right.axes, 1), (dot.axes, 2))
     )

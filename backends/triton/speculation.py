@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from hlo.backends.program import Argument, Launch, Place, TritonCode, While
+from hlo.backends.runtime.program import Argument, Launch, Place, TritonCode, While
 from hlo.backends.triton import IMPORTS
 
 _KERNELS_PER_TEST = 48  # at worst, this many run for nothing
 _MAX_REPEATS = 8
-_MAX_PROGRAMS = 4096  # a larger kernel outlasts the test, and takes a while even to do nothing
+_MAX_CTAS = 4096  # a larger kernel outlasts the test, and takes a while even to do nothing
 
 
 def speculate(loop: While, latch: Place) -> While | None:
@@ -25,7 +25,7 @@ def speculate(loop: While, latch: Place) -> While | None:
     if loop.trip_count is not None or loop.condition or not body or len(body) < len(loop.body):
         return None
     repeats = min(_KERNELS_PER_TEST // len(body), _MAX_REPEATS)
-    if repeats < 2 or any(not 0 < step.code.programs <= _MAX_PROGRAMS for step in body):
+    if repeats < 2 or any(not 0 < step.code.grid <= _MAX_CTAS for step in body):
         return None
     first, *rest = body
     if _writes(first, loop.predicate):

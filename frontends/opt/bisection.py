@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from hlo.backends import interpreter
 from hlo.backends.diagnostics import is_our_fault
-from hlo.backends.executable import Executable, Signature
 from hlo.backends.plan import make_program
+from hlo.backends.reference import interpreter
+from hlo.backends.runtime.executable import Executable, Signature
 from hlo.comparison import find_mismatch
 from hlo.errors import InternalError
 from hlo.evaluate import Value, evaluate_instruction, flatten, unflatten

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from hlo.backends.compile import compile_in_place, options_for, resolve_backend
-from hlo.backends.executable import Executable
+from hlo.backends.runtime.executable import Executable
 from hlo.backends.support import require_supported
 from hlo.errors import ArgumentError, InternalError, VerifyError
 from hlo.ir import Module

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hlo.backends.executable import Signature
+from hlo.backends.runtime.executable import Signature
 from hlo.builder import Builder
 from hlo.errors import HloError
 from hlo.evaluate import Array, Value, evaluate_instruction, flatten, unflatten

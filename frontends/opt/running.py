@@ -3,7 +3,7 @@
 import shlex
 import tempfile
 
-from hlo.backends.executable import Signature
+from hlo.backends.runtime.executable import Signature
 from hlo.backends.support import require_supported
 from hlo.errors import HloError
 from hlo.frontends.opt import arrays

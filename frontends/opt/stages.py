@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from hlo.backends.executable import Executable
 from hlo.backends.plan import buffer_assignment
-from hlo.backends.program import Code, TritonCode
+from hlo.backends.runtime.executable import Executable
+from hlo.backends.runtime.program import Code, TritonCode
 from hlo.frontends.opt.job import Job
 from hlo.frontends.report import Report
 from hlo.frontends.report.analysis import Analysis
@@ -46,7 +46,7 @@ def _triton(job: Job) -> str:
 
 def _ptx(job: Job) -> str:
     """The PTX that Triton makes of each kernel."""
-    from hlo.backends.triton.build import build
+    from hlo.backends.triton.toolchain.build import build
 
     executable = job.compile(job.backend("gpu"))
     codes = [code for code in _distinct_codes(executable) if isinstance(code, TritonCode)]

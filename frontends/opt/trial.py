@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from hlo.backends.compile import compile_in_place
 from hlo.backends.diagnostics import describe_fault, is_our_fault
-from hlo.backends.executable import Executable
-from hlo.backends.launcher import has_gpu
+from hlo.backends.runtime.executable import Executable
+from hlo.backends.runtime.launcher import has_gpu
 from hlo.comparison import Mismatch, default_tolerance, find_mismatch
 from hlo.errors import UnsupportedError
 from hlo.evaluate import Array

@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
-from hlo.backends.executable import Executable, to_physical
 from hlo.backends.plan import buffer_assignment
-from hlo.backends.program import Launch, launches
+from hlo.backends.runtime.executable import Executable, to_physical
+from hlo.backends.runtime.program import Launch, launches
 from hlo.errors import ArgumentError
 from hlo.evaluate import Array
 from hlo.frontends.random_inputs import random_inputs
@@ -90,7 +90,7 @@ class Analysis:
             self.fusions += [fusion] * len(parts)
 
     def profile(self, arguments: Sequence[Array] | None) -> None:
-        from hlo.backends.launcher import profile
+        from hlo.backends.runtime.launcher import profile
 
         executable, shapes = self.executable, self.executable.signature.parameters
         if executable.program is None or executable.backend == "triton-interpreter":

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from hlo.backends.compile import options_for
-from hlo.backends.executable import Source
+from hlo.backends.runtime.executable import Source
 from hlo.evaluate import Array
 from hlo.files import write_atomically
 from hlo.frontends.report import tables
@@ -19,8 +19,8 @@ from hlo.frontends.report.page import page
 from hlo.passes import pipeline
 
 if TYPE_CHECKING:  # These import JAX, which `hlo-opt` does without.
-    from hlo.frontends.hosted import Hosted
-    from hlo.frontends.primitive import Part
+    from hlo.frontends.jax.hosted import Hosted
+    from hlo.frontends.jax.primitive import Part
 
 _LARGEST_VALUES = 8
 

@@ -1,8 +1,8 @@
 """The kernel IR: stores, and a DAG of scalar values that are functions of the kernel's axes.
 
 A kernel says what to compute and nothing of how. Each store happens once for every value of the axes that it
-depends on. A `Collective` looks along a whole axis; that axis is local to it, so the same axis may also be free
-further out. Which axes are spread over programs, looped over or held in registers is a back end's choice.
+depends on. An `AxisOp` looks along a whole axis; that axis is local to it, so the same axis may also be free
+further out. Which axes are spread over CTAs, looped over or held in registers is a back end's choice.
 
 Arithmetic is on f32, f64, integers and pred. Narrower floats are only moved, converted, compared in total order or
 multiplied by a `Dot`, so every rounding is explicit, and so is every fused multiply-add.
@@ -153,7 +153,7 @@ class Function:
 
 
 @dataclass(eq=False, repr=False)
-class Collective(Node):
+class AxisOp(Node):
     """A node that reads its inputs along the whole of `axis`."""
 
     axis: Var
@@ -165,7 +165,7 @@ class Collective(Node):
 
 
 @dataclass(eq=False, repr=False)
-class Reduce(Collective):
+class Reduce(AxisOp):
     """Combines `operands` along the axis, in any order. `identities` are mixed in, any number of times.
 
     The combiner is add, multiply, maximum, minimum, and, or or xor, or else a function of two lists of values.
@@ -178,7 +178,7 @@ class Reduce(Collective):
 
 
 @dataclass(eq=False, repr=False)
-class Dot(Collective):
+class Dot(AxisOp):
     """The sum of `left * right` along the axis, for the matrix units. Each side has an axis that the other lacks."""
 
     left: Node
@@ -214,7 +214,7 @@ class Store(Node):
 
 
 class Split(NamedTuple):
-    """`axis` is cut into runs of `length`, and collectives along it cover only run number `part`."""
+    """`axis` is cut into runs of `length`, and axis ops along it cover only run number `part`."""
 
     axis: Var
     part: Var
@@ -231,7 +231,7 @@ class Kernel:
     def over(axes: Iterable[Var], stores: Iterable[Node], split: Split | None = None) -> Kernel:
         """A kernel with those of `axes` that its stores use."""
         kernel = Kernel((), tuple(store for store in stores if isinstance(store, Store)), split)
-        used = {collective.axis for collective in kernel.collectives}.union(*[node.axes for node in kernel.nodes])
+        used = {axis_op.axis for axis_op in kernel.axis_ops}.union(*[node.axes for node in kernel.nodes])
         kernel.axes = tuple(axis for axis in axes if axis in used)
         return kernel
 
@@ -241,8 +241,8 @@ class Kernel:
         return reachable(self.stores)
 
     @cached_property
-    def collectives(self) -> list[Collective]:
-        return [node for node in self.nodes if isinstance(node, Collective)]
+    def axis_ops(self) -> list[AxisOp]:
+        return [node for node in self.nodes if isinstance(node, AxisOp)]
 
     @cached_property
     def accesses(self) -> list[Load | Store]:

@@ -12,7 +12,7 @@ from hlo.dtypes import F32, F64
 from hlo.indexing import Var, delinearize
 from hlo.ir import Computation, Instruction
 from hlo.kernel.ir import Refusal
-from hlo.kernel.products import contracted_dims, dot_dims, free_size
+from hlo.kernel.lower.products import contracted_dims, dot_dims, free_size
 from hlo.passes.attention.region import Scores, is_compared_with_itself, is_sum, spread, unmoved
 
 _FEWEST_SCORES = 1 << 20  # fewer stay in the L2 cache
@@ -31,15 +31,21 @@ def find(dot: Instruction) -> Scores | None:
         scores = scores_of(dot)
     except Refusal:
         return None
-    sinks = scores.sinks()
-    sources, sums = ([op for op in ops if op.opcode == "dot"] for ops in (scores.index, sinks))
+    consumers = scores.consumers()
+    sources, sums = ([op for op in ops if op.opcode == "dot"] for ops in (scores.index, consumers))
     if not sums or any(op.dtype is F64 for op in scores.index) or not all(op.dtype.is_float for op in sources):
         return None
-    allowed = {*scores.index, *sinks, *scores.sums_over_batch(), *scores.sums_over_rows(), *scores.sums_of_whole_rows()}
+    allowed = {
+        *scores.index,
+        *consumers,
+        *scores.sums_over_batch(),
+        *scores.sums_over_rows(),
+        *scores.sums_of_whole_rows(),
+    }
     if not all(op.users and allowed.issuperset(op.users) for op in scores.index) or is_compared_with_itself(scores):
         return None
     # A recomputed score may be a last bit above its row's maximum, which only an exponential shrugs off.
-    if not (has_exponential_total(scores) or all(is_sum(op) for op in sinks if op.opcode == "reduce")):
+    if not (has_exponential_total(scores) or all(is_sum(op) for op in consumers if op.opcode == "reduce")):
         return None
     widths = [math.prod(contracted_dims(op)) for op in sources]
     widths += [free_size(op, 1 - (scores.side(op) or 0)) for op in sums]
@@ -70,7 +76,7 @@ def sum_rows_first(computation: Computation, scores: Scores) -> None:
 
 def has_exponential_total(scores: Scores) -> bool:
     """Whether it is a softmax after all, with no shift or with another than the maximum."""
-    terms = (unmoved(op.operands[0]) for op in scores.sinks() if op.opcode == "reduce" and is_sum(op))
+    terms = (unmoved(op.operands[0]) for op in scores.consumers() if op.opcode == "reduce" and is_sum(op))
     return any((term.operands[0] if term.opcode == "convert" else term).opcode == "exponential" for term in terms)
 
 

@@ -8,15 +8,15 @@ from itertools import islice, takewhile
 
 from hlo.ir import Computation, Instruction, Module, post_order
 from hlo.kernel.ir import Dot, Refusal
-from hlo.kernel.lower import lower
-from hlo.kernel.products import contracted_dims, free_size
-from hlo.kernel.region import Region
-from hlo.kernel.views import STATIC_VIEWS
+from hlo.kernel.lower.kernel import lower
+from hlo.kernel.lower.products import contracted_dims, free_size
+from hlo.kernel.lower.region import Region
+from hlo.kernel.lower.views import STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.attention import chains, region, shift, softmax
 from hlo.passes.attention.region import MOVES, Scores
-from hlo.passes.attention.sinks import Sinks, Sum
 from hlo.passes.attention.softmax import Softmax
+from hlo.passes.attention.sums import ScoreSums, Sum
 from hlo.passes.attention.widen import widen, widen_after
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.groups import free_instructions
@@ -40,12 +40,12 @@ def fuse_attention(module: Module, options: Options) -> bool:
     changed = False
     for computation in scheduled_computations(module):
         attention = _Attention(computation, options)
-        peaks, dots = ([op for op in attention.order if op.opcode == opcode] for opcode in ("reduce", "dot"))
-        for peak in peaks:
+        row_maxima, dots = ([op for op in attention.order if op.opcode == opcode] for opcode in ("reduce", "dot"))
+        for row_max in row_maxima:
             try:
-                scores = _fusible_scores(computation, peak, options)
+                scores = _fusible_scores(computation, row_max, options)
             except Refusal as refusal:
-                reasons.record_missed_attention(peak, str(refusal))
+                reasons.record_missed_attention(row_max, str(refusal))
                 changed = True
                 continue
             if scores:
@@ -61,16 +61,16 @@ def fuse_attention(module: Module, options: Options) -> bool:
     return changed
 
 
-def _fusible_scores(computation: Computation, peak: Instruction, options: Options) -> Softmax | None:
-    weight = softmax.weight_of(peak) if peak in computation.instructions else None
-    scores = softmax.find(peak, weight) if weight else None
+def _fusible_scores(computation: Computation, row_max: Instruction, options: Options) -> Softmax | None:
+    weight = softmax.weight_of(row_max) if row_max in computation.instructions else None
+    scores = softmax.find(row_max, weight) if weight else None
     if scores and options.strict:
         raise Refusal("strict numerics allow no online softmax")
-    if not (weight and scores and options.allows("attention", peak)):
+    if not (weight and scores and options.allows("attention", row_max)):
         return None
     if shift.drop_shift_gradient(computation, scores):
-        scores = softmax.find(peak, weight)
-    if scores and shift.comparisons_with_peak(scores):
+        scores = softmax.find(row_max, weight)
+    if scores and shift.comparisons_with_row_max(scores):
         raise Refusal("it looks for the scores that equal their maximum, which recomputed ones might not")
     if scores and region.is_compared_with_itself(scores):
         raise Refusal("it compares its scores with a value taken from them, which recomputed ones might just miss")
@@ -85,37 +85,37 @@ class _Attention:
         self._costs: dict[Instruction, float] = {}
 
     def fuse_softmax(self, found: Softmax) -> None:
-        self._begin(found.peak)
+        self._begin(found.row_max)
         scores = softmax.find(*widen(self.computation, found))
         assert scores, "widening keeps the structure"
-        sinks = self._rewritten(scores, [scores.peak])
-        self._outline_all(sinks.along_rows, sinks.along_keys, *([lone] for lone in sinks.reductions))
-        statistics = [op for op in (scores.peak, *sinks.totals) if op in self.computation.instructions]
-        self._outline(sinks.online, statistics)
+        score_sums = self._rewritten(scores, [scores.row_max])
+        self._outline_all(score_sums.along_rows, score_sums.along_keys, *([lone] for lone in score_sums.reductions))
+        statistics = [op for op in (scores.row_max, *score_sums.totals) if op in self.computation.instructions]
+        self._outline(score_sums.online, statistics)
 
     def fuse_chain(self, dot: Instruction, scores: Scores) -> None:
         self._begin(min(scores.index, key=lambda op: self.order.get(op, math.inf)))
         if chains.has_exponential_total(scores):
-            statistics = [op for op in scores.sinks() if op.opcode == "reduce"]
+            statistics = [op for op in scores.consumers() if op.opcode == "reduce"]
             widen_after(self.computation, scores, {op for op in scores.index if not self._reaches(statistics, op)})
         chains.sum_rows_first(self.computation, chains.scores_of(dot))
-        sinks = self._rewritten(chains.scores_of(dot), [])
-        self._outline_all(sinks.along_rows, [*sinks.along_keys, *sinks.reductions])
+        score_sums = self._rewritten(chains.scores_of(dot), [])
+        self._outline_all(score_sums.along_rows, [*score_sums.along_keys, *score_sums.reductions])
 
     def _begin(self, first: Instruction) -> None:
         self.start = self.order[first]
         self.free = self.free or free_instructions((op for op in self.order if op in self.computation.instructions), ())
 
-    def _rewritten(self, scores: Scores, peaks: Collection[Instruction]) -> Sinks:
+    def _rewritten(self, scores: Scores, row_maxima: Collection[Instruction]) -> ScoreSums:
         self.scores = scores
-        sinks = Sinks(self.computation, scores, lambda op: bool(peaks) and self._reaches(peaks, op))
-        old, count = scores.sinks(), len(self.computation.instructions)
-        sinks.rewrite()
+        score_sums = ScoreSums(self.computation, scores, lambda op: bool(row_maxima) and self._reaches(row_maxima, op))
+        old, count = scores.consumers(), len(self.computation.instructions)
+        score_sums.rewrite()
         added = len(self.computation.instructions) - count
         for op in [*old, *islice(reversed(self.computation.instructions), added)]:
             self.computation.remove_if_dead(op)
         self._number_new()
-        return sinks
+        return score_sums
 
     def _outline_all(self, along_rows: Sequence[Sum], *others: Sequence[Sum]) -> None:
         """Sums of one kind share their scores where they can, as the gradients of keys and values do."""
@@ -167,7 +167,7 @@ class _Attention:
             kernel = lower(Region(members, inputs, roots, [root.shape for root in roots]))
         except Refusal:
             return False
-        tiled = sum(isinstance(node, Dot) for node in kernel.collectives)
+        tiled = sum(isinstance(node, Dot) for node in kernel.axis_ops)
         return tiled >= _dot_count(members) or (not tiled and sums[0].op.opcode == "dot")
 
     def _outline(self, sums: Sequence[Sum], statistics: Sequence[Instruction] = ()) -> None:

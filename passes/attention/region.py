@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from hlo.dtypes import F64
 from hlo.indexing import Division, Expr, Index, Var
 from hlo.ir import Instruction, post_order
-from hlo.kernel import views
 from hlo.kernel.ir import Refusal
-from hlo.kernel.products import dot_dims, free_size
-from hlo.kernel.reductions import simple_combiner
+from hlo.kernel.lower import views
+from hlo.kernel.lower.products import dot_dims, free_size
+from hlo.kernel.lower.reductions import simple_combiner
 from hlo.ops import ELEMENTWISE
 from hlo.passes.simplify.match import splat_value
 
@@ -32,7 +32,7 @@ class Scores:
     key: Var
     index: dict[Instruction, Index] = field(default_factory=dict)  # the dots that make scores, and all that follows
 
-    def sinks(self) -> list[Instruction]:
+    def consumers(self) -> list[Instruction]:
         """The row reductions of the scores, and their products with arrays that are not scores."""
         users = dict.fromkeys(user for op in self.index for user in op.users if user not in self.index)
         return [user for user in users if self.is_row_reduction(user) or self.side(user) is not None]
@@ -69,7 +69,7 @@ class Scores:
 
     def has_tiles(self) -> bool:
         """Whether some product reads the scores, and a tile of rows and keys suits all that make or read them."""
-        sums = [self.parts(op, self.side(op) or 0) for op in self.sinks() if op.opcode == "dot"]
+        sums = [self.parts(op, self.side(op) or 0) for op in self.consumers() if op.opcode == "dot"]
         sources = [op for op in self.index if op.opcode == "dot"]
         if not sums or any(self.key in variables_of(batch) for batch, _ in self._source_parts()):
             return False

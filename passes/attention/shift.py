@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hlo.indexing import Index
 from hlo.ir import Computation, Instruction
-from hlo.kernel import views
+from hlo.kernel.lower import views
 from hlo.passes.attention.region import MOVES, Placed, constant_of, is_sum, source_of
 from hlo.passes.attention.softmax import Softmax
 
@@ -26,17 +26,17 @@ class _Monomial(NamedTuple):
         return _Monomial(self.scale * other.scale**power, Counter({op: n for op, n in powers.items() if n}))
 
 
-def comparisons_with_peak(scores: Softmax) -> list[Instruction]:
+def comparisons_with_row_max(scores: Softmax) -> list[Instruction]:
     return [
         op
         for op, index in scores.index.items()
-        if op.opcode == "compare" and any(source_of(scores, o, index)[0] is scores.peak for o in op.operands)
+        if op.opcode == "compare" and any(source_of(scores, o, index)[0] is scores.row_max for o in op.operands)
     ]
 
 
 def drop_shift_gradient(computation: Computation, scores: Softmax) -> bool:
     """Drop each term of a sum that is `(x == max(x)) * g / count` with a `g` that is provably zero."""
-    marks, dropped = comparisons_with_peak(scores), False
+    marks, dropped = comparisons_with_row_max(scores), False
     for op in [op for op in scores.index if op.opcode in ("add", "subtract") and marks]:
         for side in (1, 0) if op.opcode == "add" else (1,):
             powers = _monomial(op.operands[side], scores.index[op]).powers if op in computation.instructions else {}
@@ -61,7 +61,7 @@ def _cancels(scores: Softmax, total: Instruction) -> bool:
     first, second = (_monomial(operand, index) for operand in added.operands)
     sign = 1 if added.opcode == "add" else -1
     # Only a sum that is read at its own row cancels.
-    sums = [(op, scores.kept(op)) for op in scores.sinks() if _is_row_sum(scores, op)]
+    sums = [(op, scores.kept(op)) for op in scores.consumers() if _is_row_sum(scores, op)]
     totals = [(op, row) for op, row in sums if _term(scores, op) == weight]
     for x, product in ((first, second), (second, first)):
         for inner, row in (placed for placed in sums if product.powers[placed] == 1):

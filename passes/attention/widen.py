@@ -11,10 +11,10 @@ import numpy as np
 from hlo.builder import Builder
 from hlo.dtypes import F32
 from hlo.ir import Computation, Instruction, post_order
-from hlo.kernel.arithmetic import LN2
-from hlo.kernel.graph import is_narrow
-from hlo.kernel.reductions import simple_combiner
-from hlo.kernel.region import APPROXIMATE
+from hlo.kernel.lower.arithmetic import LN2
+from hlo.kernel.lower.graph import is_narrow
+from hlo.kernel.lower.reductions import simple_combiner
+from hlo.kernel.lower.region import APPROXIMATE
 from hlo.passes.attention.region import MOVES, Scores, constant_of, is_moderate, unmoved
 from hlo.passes.attention.softmax import Softmax
 
@@ -30,7 +30,7 @@ def unwidened(op: Instruction) -> Instruction:
 
 def widen(computation: Computation, scores: Softmax) -> tuple[Instruction, Instruction]:
     """Replace the scores by equal ones in f32. Returns the new maximum and weight."""
-    before = post_order([scores.peak.operands[0]], lambda op: (o for o in op.operands if o in scores.index))
+    before = post_order([scores.row_max.operands[0]], lambda op: (o for o in op.operands if o in scores.index))
     return _Widener(computation, scores, set(before)).softmax(scores)
 
 
@@ -45,12 +45,12 @@ def _casts_back(convert: Instruction) -> bool:
     return op.opcode == "convert" and op.dtype.bits == 16
 
 
-def _peak_is_private(scores: Softmax) -> bool:
+def _row_max_is_private(scores: Softmax) -> bool:
     """Whether only the weight reads the maximum, so that it may be in other units."""
     op = scores.weight.operands[0]
-    while len(op.users) == 1 and op is not scores.peak:
+    while len(op.users) == 1 and op is not scores.row_max:
         op = op.operands[-1]
-    return len(op.users) == 1 and constant_of(scores.peak.operands[1]) == -math.inf
+    return len(op.users) == 1 and constant_of(scores.row_max.operands[1]) == -math.inf
 
 
 def _scaled_fill(fill: float, factor: float) -> float:
@@ -67,7 +67,7 @@ class _Widener:
         self.new: dict[Instruction, Instruction] = {}
         self.reciprocals: dict[Instruction, Instruction] = {}
         self.old = post_order(scores.index, lambda op: (o for o in op.operands if o in scores.index))
-        self.reductions = [op for op in scores.sinks() if op.opcode == "reduce" and op.dtype.is_float]
+        self.reductions = [op for op in scores.consumers() if op.opcode == "reduce" and op.dtype.is_float]
         dots = [op for op in self.before if op.opcode == "dot"]
         # Rounding its operands to 16 bits has already cost each score more than the fast functions will.
         self.is_coarse = all(is_narrow(unwidened(operand).dtype) for dot in dots for operand in dot.operands)
@@ -77,19 +77,19 @@ class _Widener:
         for op in (op for op in self.old if op in self.before):
             self.new[op] = self._rewritten(op)
         build.metadata = scores.weight.metadata
-        logits = self.new[scores.peak.operands[0]]
-        in_bits = self._scaled(logits, 1 / LN2) if _peak_is_private(scores) else None
+        logits = self.new[scores.row_max.operands[0]]
+        in_bits = self._scaled(logits, 1 / LN2) if _row_max_is_private(scores) else None
         logits = in_bits or logits
-        peak = self._reduce(scores.peak, logits)
-        kept = [dim for dim in range(logits.shape.rank) if dim not in peak.attributes["dimensions"]]
-        difference = build.op("subtract", logits, build.broadcast(peak, logits.dims, kept))
+        row_max = self._reduce(scores.row_max, logits)
+        kept = [dim for dim in range(logits.shape.rank) if dim not in row_max.attributes["dimensions"]]
+        difference = build.op("subtract", logits, build.broadcast(row_max, logits.dims, kept))
         power = build.op("multiply", difference, build.splat_like(difference, LN2)) if in_bits else difference
         weight = build.op("exponential", power, frontend_attributes=APPROXIMATE)
         self.new[shifted], self.new[scores.weight] = difference, weight
         for move in post_order(shifted.operands[:1], lambda op: () if op in self.before else op.operands)[1:]:
             self.new |= {op: self._moved(move, self.new[op]) for op in (shifted, scores.weight)}
-        self.finish({scores.peak: peak})
-        return peak, weight
+        self.finish({scores.row_max: row_max})
+        return row_max, weight
 
     def finish(self, done: Mapping[Instruction, Instruction]) -> None:
         """Rewrites all else that follows a reduction, and puts the new instructions in place of the old."""

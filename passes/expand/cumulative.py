@@ -7,9 +7,9 @@ from hlo.attributes import PadDim
 from hlo.builder import combiner as combiner_of
 from hlo.dtypes import F32
 from hlo.ir import Computation, Instruction, Module
-from hlo.kernel.graph import is_narrow
-from hlo.kernel.ordered import Cumulative, as_cumulative
-from hlo.kernel.reductions import identity_value, simple_combiner
+from hlo.kernel.lower.graph import is_narrow
+from hlo.kernel.lower.ordered import Cumulative, as_cumulative
+from hlo.kernel.lower.reductions import identity_value, simple_combiner
 from hlo.passes.expand.expression import Expr, make_tuple, one_or_tuple
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.expand.scalar_computations import apply_variadic

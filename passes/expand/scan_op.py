@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from hlo.builder import combiner
 from hlo.dtypes import DType
 from hlo.ir import Instruction, Module
-from hlo.kernel.ordered import Cumulative
-from hlo.kernel.reductions import identity_value
+from hlo.kernel.lower.ordered import Cumulative
+from hlo.kernel.lower.reductions import identity_value
 from hlo.passes.expand.expression import Expr, counted_loop, inlined, make_tuple
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options

@@ -6,8 +6,8 @@ from math import copysign, nan
 from hlo.builder import combiner as combiner_of
 from hlo.dtypes import F32, PRED, S32
 from hlo.ir import Computation, Instruction, Module
-from hlo.kernel.reductions import simple_combiner
-from hlo.kernel.updates import is_direct
+from hlo.kernel.lower.reductions import simple_combiner
+from hlo.kernel.lower.updates import is_direct
 from hlo.passes.expand.expression import Expr, one_or_tuple, where
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.expand.scatter_sorted import scatter_in_order

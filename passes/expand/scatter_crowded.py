@@ -4,8 +4,8 @@ import math
 
 from hlo.dtypes import S32
 from hlo.ir import Instruction, Module
-from hlo.kernel.reductions import identity_value, simple_combiner
-from hlo.kernel.updates import is_unique
+from hlo.kernel.lower.reductions import identity_value, simple_combiner
+from hlo.kernel.lower.updates import is_unique
 from hlo.passes.expand.expression import Expr, concatenate, flat_positions, index_type
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from hlo.dtypes import PRED
 from hlo.ir import Computation, Instruction
-from hlo.kernel.ordered import Cumulative
-from hlo.kernel.reductions import identity_value, simple_combiner
+from hlo.kernel.lower.ordered import Cumulative
+from hlo.kernel.lower.reductions import identity_value, simple_combiner
 from hlo.passes.expand.cumulative import scan
 from hlo.passes.expand.expression import (
     Expr,

@@ -3,7 +3,7 @@
 from functools import reduce
 
 from hlo.ir import Instruction, Module
-from hlo.kernel.reductions import simple_combiner
+from hlo.kernel.lower.reductions import simple_combiner
 from hlo.passes.expand.expression import Expr
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options

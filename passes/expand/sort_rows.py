@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hlo.dtypes import S32
-from hlo.kernel.ordered import BITONIC
+from hlo.kernel.lower.ordered import BITONIC
 from hlo.passes.expand.expression import Expr, index_type, make_tuple, scalar_computation, where
 from hlo.passes.expand.sort_keys import word_type
 from hlo.passes.options import Options

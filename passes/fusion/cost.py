@@ -9,24 +9,33 @@ from itertools import takewhile
 
 from hlo.dtypes import F32, F64
 from hlo.indexing import Var
-from hlo.kernel.accesses import contiguous_run, matrix_operands, traffic
-from hlo.kernel.ir import Buffer, Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store, reachable
-from hlo.kernel.jamming import jammed
-from hlo.kernel.ordered import Sort
-from hlo.kernel.structure import Structure, analyse, downstream, mostly_stores, outer_sum, own_axes, points, work
+from hlo.kernel.analysis.accesses import contiguous_run, matrix_operands, traffic
+from hlo.kernel.analysis.structure import (
+    Structure,
+    analyse,
+    downstream,
+    mostly_stores,
+    outer_sum,
+    own_axes,
+    points,
+    work,
+)
+from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Refusal, Store, reachable
+from hlo.kernel.lower.ordered import Sort
+from hlo.kernel.transform.jamming import jammed
 from hlo.ops import OPS
 from hlo.passes.fusion import host_cost
 from hlo.passes.options import Target
 
-_RESIDENT_POINTS = 16384  # what one program can keep in registers
+_RESIDENT_POINTS = 16384  # what one CTA can keep in registers
 _CACHED_ROW = 1 << 16  # elements; a second pass over a longer row comes from memory again
 _CROSSING_POINTS = 1024  # a tile that holds both a whole row and another axis
 _RESIDENT_BESIDE_DOT = 256  # the widest accumulator
 _MOST_TILES_IN_TURN = 8  # of a matrix kernel, in a loop that is not its sum
-_MOST_COLLECTIVES = 16
-_MOST_TO_COMPILE = 2500  # collectives times nodes; Triton's layout passes take seconds beyond that
+_MOST_AXIS_OPS = 16
+_MOST_TO_COMPILE = 2500  # axis ops times nodes; Triton's layout passes take seconds beyond that
 _SHORT_LOOP = 16384  # elements
-_RUN = 4096  # elements; the least of its longest reduction that a split gives a program
+_RUN = 4096  # elements; the least of its longest reduction that a split gives a CTA
 _OVERLAP = 4  # windows that read one element, from which sharing their loads matters
 _DOT_TILE = 128
 _VALUES_PER_THREAD = 32  # a value that lacks a parallel axis is computed again for about this many results
@@ -41,23 +50,23 @@ def seconds(kernel: Kernel, target: Target) -> float:
     """Raises `Refusal` for a kernel that no schedule would run well."""
     if target.platform == "cpu":
         return host_cost.seconds(kernel, target, _bytes(kernel))
-    if len(kernel.collectives) > _MOST_COLLECTIVES or len(kernel.collectives) * len(kernel.nodes) > _MOST_TO_COMPILE:
+    if len(kernel.axis_ops) > _MOST_AXIS_OPS or len(kernel.axis_ops) * len(kernel.nodes) > _MOST_TO_COMPILE:
         raise Refusal("the kernel would take too long to compile")
     structure = analyse(kernel)
     # The back end jams other kernels too, but few merges hang on that.
-    wider = jammed(kernel) if structure.parallel and kernel.collectives else kernel
-    before, after = (sum(map(work, form.collectives)) for form in (kernel, wider))
-    if wider is not kernel and before <= _MOST_COLLECTIVES * after:  # no more copies than that can share a reduction
+    wider = jammed(kernel) if structure.parallel and kernel.axis_ops else kernel
+    before, after = (sum(map(work, form.axis_ops)) for form in (kernel, wider))
+    if wider is not kernel and before <= _MOST_AXIS_OPS * after:  # no more copies than that can share a reduction
         kernel, structure = wider, analyse(wider)
-    dots = [node for node in kernel.collectives if isinstance(node, Dot)]
-    if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.collectives):
+    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.axis_ops):
         raise Refusal("it reduces along two long axes at once")
     if points(structure.resident) > _CROSSING_POINTS and _reads_both_ways(kernel, structure.resident[0]):
         raise Refusal("it would read one array along both its rows and its columns, and a tile is one row")
     memory = (_bytes(kernel) + _repeated_products(kernel)) / target.bytes_per_second
     if dots:
         return _with_dots(kernel, structure, dots, memory, target)
-    if len({node.axis for node in kernel.collectives}) > 1 and any(map(_slides, kernel.collectives)):
+    if len({node.axis for node in kernel.axis_ops}) > 1 and any(map(_slides, kernel.axis_ops)):
         raise Refusal("neighbouring windows would no longer share their loads")
     arithmetic = _ops(kernel, structure, _rows_at_once(kernel)) / target.ops_per_second
 
@@ -65,35 +74,35 @@ def seconds(kernel: Kernel, target: Target) -> float:
     again = [axis for axis in structure.sequential if axis.size > _CACHED_ROW and axis not in structure.splittable]
     share = 1.5 if again else 2.5
 
-    def spread_over(programs: float) -> float:
-        return max(memory / min(1, share * programs / target.units), arithmetic / min(1, programs / target.units))
+    def spread_over(ctas: float) -> float:
+        return max(memory / min(1, share * ctas / target.units), arithmetic / min(1, ctas / target.units))
 
-    if not kernel.collectives:
+    if not kernel.axis_ops:
         return target.launch_seconds + max(memory, arithmetic)
-    largest, main = max(kernel.accesses, key=traffic), max(kernel.collectives, key=work)
+    largest, main = max(kernel.accesses, key=traffic), max(kernel.axis_ops, key=work)
 
     def shared_out(axes: set[Var]) -> float:
-        # A program takes several columns, to read whole memory transactions.
+        # A CTA takes several columns, to read whole memory transactions.
         columns = 16 if any(contiguous_run(largest, axis) > 1 for axis in axes) else 1
         if main.axis in axes and main.axes.difference(axes, structure.resident, structure.splittable):
             columns = _RUN  # and goes through all the rows
         return spread_over(max(points(axes) / columns, 1)) + _rereading(kernel, axes)
 
-    # A schedule splits only the largest reduction, and gives a program at least a tile of that.
+    # A schedule splits only the largest reduction, and gives a CTA at least a tile of that.
     axes = [axis for axis in (outer_sum(main, structure), main.axis) if axis and axis in structure.splittable]
     splittable = takewhile(lambda axis: not mostly_stores(kernel) and _shares_out_all(kernel, structure, axis), axes)
     split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
 
 
-def _slides(collective: Collective) -> bool:
+def _slides(axis_op: AxisOp) -> bool:
     """Whether it sums a window at most places of a large array, as a depthwise convolution does."""
     return any(
-        collective.axis in load.address.variables
+        axis_op.axis in load.address.variables
         and points(load.axes) >= _OVERLAP * load.buffer.size
-        and points(load.axes - {collective.axis}) * _OVERLAP >= load.buffer.size
-        and any(contiguous_run(load, axis) > 1 for axis in collective.axes)
-        for load in reachable([collective])
+        and points(load.axes - {axis_op.axis}) * _OVERLAP >= load.buffer.size
+        and any(contiguous_run(load, axis) > 1 for axis in axis_op.axes)
+        for load in reachable([axis_op])
         if isinstance(load, Load) and traffic(load) > _CACHED_ROW
     )
 
@@ -105,36 +114,36 @@ def _reads_both_ways(kernel: Kernel, axis: Var) -> bool:
 
 
 def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:
-    """Whether a split along the axis leaves no other long loop, which every program would repeat in full."""
-    later = downstream(kernel, (node for node in kernel.collectives if node.axis == axis))
-    spaces = [node.axes | {node.axis} for node in kernel.collectives if node not in later]
+    """Whether a split along the axis leaves no other long loop, which every CTA would repeat in full."""
+    later = downstream(kernel, (node for node in kernel.axis_ops if node.axis == axis))
+    spaces = [node.axes | {node.axis} for node in kernel.axis_ops if node not in later]
     spaces += [store.axes for store in kernel.stores if store not in later]
     return all(axis in space or points(space.difference(structure.parallel)) <= _SHORT_LOOP for space in spaces)
 
 
 def _rereading(kernel: Kernel, spread: set[Var]) -> float:
-    """The time for one unit to read the arrays that every program needs whole."""
+    """The time for one unit to read the arrays that every CTA needs whole."""
     whole = (load for load in kernel.accesses if spread and isinstance(load, Load) and spread.isdisjoint(load.axes))
     return sum(map(traffic, whole)) / _UNIT_BYTES_PER_SECOND
 
 
 def _rows_at_once(kernel: Kernel) -> int:
     """For how many results a value that lacks a parallel axis is computed. A scan's or a sort's row fills the tile."""
-    rows = {collective.axis for collective in kernel.collectives if collective.keeps_axis}
+    rows = {axis_op.axis for axis_op in kernel.axis_ops if axis_op.keeps_axis}
     if not rows:
         return _VALUES_PER_THREAD
-    if sum(isinstance(collective, Sort) for collective in kernel.collectives) > 1:
+    if sum(isinstance(axis_op, Sort) for axis_op in kernel.axis_ops) > 1:
         raise Refusal("two sorting networks in one kernel would take too long to compile")
-    crossing = [c for c in kernel.collectives if not rows.isdisjoint(c.axes - {c.axis})]
+    crossing = [c for c in kernel.axis_ops if not rows.isdisjoint(c.axes - {c.axis})]
     if any(points((rows & c.axes) | {c.axis}) > _CROSSING_POINTS for c in crossing):
         raise Refusal("it would work across the rows of a scan or a sort, which must stay whole")
     return min(max(_CROSSING_POINTS // points(rows), 1), _VALUES_PER_THREAD)
 
 
-def _passes(collective: Collective) -> float:
+def _passes(axis_op: AxisOp) -> float:
     """How many simple ops each element takes."""
-    levels = math.log2(collective.axis.size) if collective.keeps_axis else 1
-    return levels * (4 if collective.bitonic else 2 * levels) if isinstance(collective, Sort) else levels
+    levels = math.log2(axis_op.axis.size) if axis_op.keeps_axis else 1
+    return levels * (4 if axis_op.bitonic else 2 * levels) if isinstance(axis_op, Sort) else levels
 
 
 def _bytes(kernel: Kernel) -> int:
@@ -154,16 +163,16 @@ def _repeated_products(kernel: Kernel) -> int:
 
 
 def _ops(kernel: Kernel, structure: Structure, tile: int) -> float:
-    """Simple ops, counting those that programs repeat."""
+    """Simple ops, counting those that CTAs repeat."""
     total, divisions = 0.0, set()
-    has_dot = any(isinstance(node, Dot) for node in kernel.collectives)
-    summed = set() if has_dot else {node.axis for node in kernel.collectives}
+    has_dot = any(isinstance(node, Dot) for node in kernel.axis_ops)
+    summed = set() if has_dot else {node.axis for node in kernel.axis_ops}
     for node in kernel.nodes:
         if isinstance(node, Compute):
             each = OPS[node.opcode].flops
             each = min(each, 4) if node.attribute("approximate") else each
             total += each * points(node.axes) * _repeats(node, structure, tile)
-        elif isinstance(node, Collective) and not isinstance(node, Dot):
+        elif isinstance(node, AxisOp) and not isinstance(node, Dot):
             # A repeated reduction reads its operands again too.
             repeats = _repeats(node, structure, tile)
             total += work(node) * (repeats * 16 - 15) * _passes(node)
@@ -189,24 +198,24 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     if points(axis for axis in wide if axis != spread) > _RESIDENT_BESIDE_DOT:
         raise Refusal("a row of the matrix product is too long to reduce in registers")
     if points(axis for axis in wide if axis not in tiled) > _MOST_TILES_IN_TURN:
-        raise Refusal("each program would go through a batch of matrix products, one after the other")
-    if any(collective.keeps_axis for collective in kernel.collectives) or any(store.atomic for store in kernel.stores):
+        raise Refusal("each CTA would go through a batch of matrix products, one after the other")
+    if any(axis_op.keeps_axis for axis_op in kernel.axis_ops) or any(store.atomic for store in kernel.stores):
         raise Refusal("a matrix kernel takes no scan, sort or atomic update")
     if any(len(dot.axes) > 2 and not dot.axes.isdisjoint(structure.resident) for dot in dots):
         raise Refusal("a tile of its matrix product would have more than two dimensions")
     if any(dot.axes != dots[0].axes for dot in dots):
         raise Refusal("its matrix products have different shapes")
     if any(x.axes > dots[0].axes and points(x.axes - dots[0].axes) > _MOST_TILES_IN_TURN for x in kernel.stores):
-        raise Refusal("its matrix product would be spread over a far larger result, by the product's few programs")
+        raise Refusal("its matrix product would be spread over a far larger result, by the product's few CTAs")
     matrix = sum(2 * work(dot) * _repeats(dot, structure, _DOT_TILE) * _slowdown(dot, target) for dot in dots)
     shares_operand = len({side for dot in dots for side in dot.inputs}) < 2 * len(dots)
     matrix *= 1 + (len(dots) - 1) ** 2 * (0.03 if shares_operand else 0.1)  # more accumulators mean smaller tiles
     operands = {side for dot in dots for side in dot.inputs}
     epilogue = sum(traffic(access) for access in kernel.accesses if access not in operands) / target.bytes_per_second
     busy = matrix / target.matrix_flops_per_second + _ops(kernel, structure, _DOT_TILE) / target.ops_per_second
-    programs = points(structure.parallel) * (spread.size if spread else 1) / (16 if wide and not spread else 1024)
+    ctas = points(structure.parallel) * (spread.size if spread else 1) / (16 if wide and not spread else 1024)
     can_split = len({dot.axis for dot in dots}) == 1 and dots[0].axis in splittable and not spread
-    utilisation = 1 if can_split else min(1, max(programs, 1) / target.units)
+    utilisation = 1 if can_split else min(1, max(ctas, 1) / target.units)
     return target.launch_seconds * (2 if spread else 1) + max(memory, busy + epilogue / 2) / utilisation
 
 

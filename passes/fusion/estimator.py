@@ -6,9 +6,9 @@ from collections.abc import Hashable
 
 from hlo.ir import Instruction
 from hlo.kernel.ir import Kernel, Load, Refusal
-from hlo.kernel.lower import lower
-from hlo.kernel.region import Region
-from hlo.kernel.updates import update_of
+from hlo.kernel.lower.kernel import lower
+from hlo.kernel.lower.region import Region
+from hlo.kernel.lower.updates import update_of
 from hlo.passes.fusion import cost
 from hlo.passes.fusion.groups import Group
 from hlo.passes.fusion.outline import targets_of

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction
 from hlo.kernel.ir import Refusal
-from hlo.kernel.updates import new_values, update_of
-from hlo.kernel.views import ONE_TO_ONE, STATIC_VIEWS
+from hlo.kernel.lower.updates import new_values, update_of
+from hlo.kernel.lower.views import ONE_TO_ONE, STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.fusion.outline import is_fusible, targets_of
 from hlo.passes.options import Options

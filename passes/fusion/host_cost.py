@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 
-from hlo.kernel.accesses import contiguous_run, traffic
-from hlo.kernel.ir import Collective, Compute, Dot, Kernel, Load, Node, Refusal, Store
-from hlo.kernel.structure import analyse, points, separable_axes, work
+from hlo.kernel.analysis.accesses import contiguous_run, traffic
+from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
+from hlo.kernel.ir import AxisOp, Compute, Dot, Kernel, Load, Node, Refusal, Store
 from hlo.ops import OPS
 from hlo.passes.options import Target
 
@@ -28,7 +28,7 @@ def seconds(kernel: Kernel, target: Target, nbytes: int) -> float:
     if len(kernel.nodes) > _MOST_NODES and len(kernel.stores) > 1:
         raise Refusal("the kernel would take too long to compile")
     tiled = separable_axes(kernel)
-    dots = [node for node in kernel.collectives if isinstance(node, Dot)]
+    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
     ops = sum(_ops(node) * -(-points(set(tiled) - node.axes) // _ACROSS_TILE) for node in kernel.nodes)
     flops = sum(2 * work(dot) for dot in dots)
     bandwidth = target.bytes_per_second * (_CACHE_SPEEDUP if nbytes < _SHARED_CACHE_BYTES else 1)
@@ -54,7 +54,7 @@ def seconds(kernel: Kernel, target: Target, nbytes: int) -> float:
 def _ops(node: Node) -> float:
     if isinstance(node, Dot):
         return 2 * (points(node.left.axes) + points(node.right.axes))  # packing
-    if isinstance(node, Collective):
+    if isinstance(node, AxisOp):
         return work(node) * (8 * math.log2(node.axis.size) if node.keeps_axis else 1)
     if isinstance(node, Compute):
         return OPS[node.opcode].flops * points(node.axes)

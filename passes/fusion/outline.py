@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, post_order
-from hlo.kernel.graph import is_narrow
-from hlo.kernel.lower import RULES
-from hlo.kernel.region import SHARED
-from hlo.kernel.updates import update_of
+from hlo.kernel.lower.graph import is_narrow
+from hlo.kernel.lower.kernel import RULES
+from hlo.kernel.lower.region import SHARED
+from hlo.kernel.lower.updates import update_of
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.shape import tuple_of
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, post_order
-from hlo.kernel.products import is_thin
-from hlo.kernel.sharing import in_place_pairs
-from hlo.kernel.views import RULES as VIEWS
+from hlo.kernel.analysis.sharing import in_place_pairs
+from hlo.kernel.lower.products import is_thin
+from hlo.kernel.lower.views import RULES as VIEWS
 from hlo.ops import ELEMENTWISE
 from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.loops.stacks import is_unread

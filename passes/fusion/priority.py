@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from hlo.ir import Computation, Instruction, Module
 from hlo.kernel.ir import Refusal
-from hlo.kernel.products import is_thin
-from hlo.kernel.updates import update_of
+from hlo.kernel.lower.products import is_thin
+from hlo.kernel.lower.updates import update_of
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.estimator import Estimator
 from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
@@ -113,7 +113,7 @@ class _Queue:
         if len(consumers) > _MAX_COPIES and len(shared) < len(last.inputs):
             return  # they would all have to wait for the operands of `last`
         if last not in consumers and self.target.platform == "gpu" and _read_other_weights(first, last):
-            return  # packed, they share a launch too, and each keeps its own tiles and programs
+            return  # packed, they share a launch too, and each keeps its own tiles and CTAs
         saved = sum(value.shape.nbytes * (1 + (value in first.roots)) for value in shared)
         largest = max(first.nbytes, last.nbytes)
         if saved * _NEGLIGIBLE >= largest or self._saving(largest) <= 3 * self.target.launch_seconds:

@@ -11,7 +11,7 @@ from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
 from hlo.kernel.ir import Dot, Indirect, axes_of
-from hlo.kernel.lower import lower_fusion
+from hlo.kernel.lower.kernel import lower_fusion
 from hlo.ops import ELEMENTWISE
 from hlo.passes.layout.views import Layout, significant
 from hlo.shape import Shape, row_major
@@ -90,7 +90,7 @@ def walk_of(instruction: Instruction) -> Walk:
     except UnsupportedError:
         return _row_major_walk(shapes)
     accesses, channels = [], _channels(instruction)
-    dots = [node for node in kernel.collectives if isinstance(node, Dot)]
+    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
     for node in kernel.accesses:
         array = node.buffer.number + (len(instruction.operands) if node.buffer.role == "result" else 0)
         shape = shapes[array]

@@ -1,6 +1,6 @@
 """Finds the weights that a loop multiplies by so often that it pays to copy them into a better layout first.
 
-A trip of a recurrent network gives each program a few columns of the weights. With the summed dimension minor those
+A trip of a recurrent network gives each CTA a few columns of the weights. With the summed dimension minor those
 are long runs of memory, and otherwise a short piece of every row.
 """
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from hlo.builder import Builder
 from hlo.ir import Instruction, Module, has_side_effect, post_order
-from hlo.kernel.arithmetic import DISCONTINUOUS
-from hlo.kernel.products import contracted_dims
-from hlo.kernel.reductions import simple_combiner
-from hlo.kernel.views import STATIC_VIEWS
+from hlo.kernel.lower.arithmetic import DISCONTINUOUS
+from hlo.kernel.lower.products import contracted_dims
+from hlo.kernel.lower.reductions import simple_combiner
+from hlo.kernel.lower.views import STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.attention.region import MOVES
 from hlo.passes.fusion.outline import round_alike

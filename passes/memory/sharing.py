@@ -1,7 +1,7 @@
 """Which results of one instruction must, or may, take an operand's memory."""
 
 from hlo.ir import Instruction
-from hlo.kernel import sharing
+from hlo.kernel.analysis import sharing
 from hlo.kernel.loops.state import loop_in, updated_operands
 from hlo.ops import ELEMENTWISE
 

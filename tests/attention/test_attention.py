@@ -5,10 +5,10 @@ import pytest
 from scipy.special import softmax
 
 import hlo
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
+from hlo.kernel.analysis.sharing import is_packed
 from hlo.kernel.ir import Dot
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.sharing import is_packed
+from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
 from hlo.passes.options import Options
 from tests.attention.programs import PROGRAMS, causal, qkv, with_gradient
@@ -75,7 +75,7 @@ def test_causal_mask_bounds_the_loop_and_needs_three_kernels():
     assert report.temp_bytes < 2 * 4 * 1024 * 1024 // 4
 
 
-def test_f32_operands_that_are_summed_along_their_rows_are_turned_once():
+def test_f32_operands_that_are_summed_along_their_rows_are_transposed_once():
     shape = jax.ShapeDtypeStruct((2, 1024, 4, 128), jnp.float32)
     report = hlo.explain(with_gradient(causal), backend="triton")(shape, shape, shape)
     assert sum(kernel.name.endswith("_pack") for kernel in report.kernels) == 4  # values; keys; queries and cotangents

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlo
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
 from hlo.passes.attention import chains
 from hlo.passes.options import Options

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hlo
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from tests.semantics.backends import run
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu", "triton-interpreter"])

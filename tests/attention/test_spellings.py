@@ -9,7 +9,7 @@ import pytest
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from tests.attention.programs import by_hand, normal
 
 SCORE_FUNCTIONS = [

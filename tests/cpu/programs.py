@@ -11,8 +11,8 @@ from jax import lax
 
 from hlo.backends.compile import compile_module
 from hlo.backends.cpu import host_target
-from hlo.backends.executable import Executable
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.backends.runtime.executable import Executable
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.ir import Module
 from hlo.passes.options import Options
 from hlo.text.parser import parse

@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 import hlo
-from hlo.backends import native
 from hlo.backends.cpu import build, host
+from hlo.backends.runtime import native
 from tests.cpu.programs import compiled, problem
 from tests.frontends.support import output_of, python
 
@@ -63,6 +63,6 @@ import os
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import numpy, hlo
 run = hlo.compile("main { x = f32[4000000] parameter(0)\\n ROOT y = f32[4000000] tanh(x) }", "cpu")
-print([code.programs for code in run.program.codes], run(numpy.zeros(4000000, "f"))[0].any())
+print([code.grid for code in run.program.codes], run(numpy.zeros(4000000, "f"))[0].any())
 """
     assert output_of(python("-c", script)) == "[1] False\n"

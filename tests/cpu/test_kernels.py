@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hlo
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from tests.cpu.programs import PROGRAMS, compiled, problem
 
 ON_EVERY_WIDTH = ("bias", "argmax", "product", "cumulative")
@@ -44,11 +44,11 @@ def codes(fn, *shapes, threads=4):
 
 
 def test_only_large_kernels_use_threads():
-    assert [code.programs for size in (1000, 10**6) for code in codes(jnp.tanh, (size,))] == [1, 4]
+    assert [code.grid for size in (1000, 10**6) for code in codes(jnp.tanh, (size,))] == [1, 4]
 
 
 def test_a_reduction_of_reductions_uses_every_thread():
-    assert codes(lambda w, x: jnp.argmax(w @ (x - x.mean())), (50_257, 768), (768,))[-2].programs == 4
+    assert codes(lambda w, x: jnp.argmax(w @ (x - x.mean())), (50_257, 768), (768,))[-2].grid == 4
 
 
 @pytest.mark.parametrize("name", ["bias", "transpose", "softmax", "column_softmax", "rows_and_columns", "product"])

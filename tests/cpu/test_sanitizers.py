@@ -10,9 +10,9 @@ from random import Random
 
 import pytest
 
-from hlo.backends import native
 from hlo.backends.cpu import build
-from hlo.backends.program import launches
+from hlo.backends.runtime import native
+from hlo.backends.runtime.program import launches
 from tests.cpu.programs import PROGRAMS, compiled, problem
 from tests.properties.generator import generate, scope
 
@@ -47,7 +47,7 @@ def complaints(sizes, folder):
     for batch in build.batches(list(sizes)):
         lists = (", ".join(map(str, sizes[code])) for code in batch)
         calls = "".join(
-            f"run(kernel{number}, {code.programs - 1}, {len(sizes[code])}, (size_t[]){{{each}}});"
+            f"run(kernel{number}, {code.grid - 1}, {len(sizes[code])}, (size_t[]){{{each}}});"
             for number, (code, each) in enumerate(zip(batch, lists))
         )
         (folder / "main.c").write_text(f"{build.translation_unit(batch)}{HARNESS}int main(void) {{ {calls} }}")

@@ -8,7 +8,7 @@ import pytest
 
 import hlo
 from hlo import hlo_jit
-from hlo.frontends.recompiles import WARN_AT
+from hlo.frontends.jax.recompiles import WARN_AT
 
 
 def test_each_recompilation_names_what_changed(caplog):

@@ -9,7 +9,7 @@ from jax.experimental import pallas
 from jax.experimental.pallas import triton as pallas_triton
 
 from hlo import hlo_jit
-from hlo.backends import native
+from hlo.backends.runtime import native
 from tests.frontends.support import assert_close, noise
 
 X = noise(8, 8)

@@ -232,7 +232,7 @@ def test_clear_cache_traces_again():
 
 
 def test_dropping_a_function_frees_its_program(monkeypatch):
-    from hlo.backends import launcher
+    from hlo.backends.runtime import launcher
 
     loaded, load = [], launcher.load
     monkeypatch.setattr(launcher, "load", lambda *a, **k: (loaded.append(weakref.ref(p := load(*a, **k))), p)[1])

@@ -7,8 +7,8 @@ import pytest
 
 from bench import suite, workloads
 from hlo import hlo_jit
-from hlo.backends.program import TritonCode, launches
-from hlo.backends.triton.build import build
+from hlo.backends.runtime.program import TritonCode, launches
+from hlo.backends.triton.toolchain.build import build
 from tests.frontends.support import output_of, python
 
 SLOW = ["adamw_update", "gpt2_forward", "gpt2_train_step"]

@@ -14,7 +14,7 @@ from jax import lax
 
 import hlo
 from hlo.evaluate import Array
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.ir import Module
 
 

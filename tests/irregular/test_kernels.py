@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import hlo
-from hlo.backends.program import TritonCode, launches
-from hlo.backends.triton.build import build
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.backends.runtime.program import TritonCode, launches
+from hlo.backends.triton.toolchain.build import build
+from hlo.frontends.jax.tracing import trace_to_hlo
 
 
 def _kernels(function: Callable[..., Any], *dims: int) -> list[TritonCode]:
@@ -40,4 +40,4 @@ def test_the_levels_of_a_long_sort_share_kernels() -> None:
 
 
 def test_a_long_scan_makes_two_passes_over_its_input() -> None:
-    assert sum(code.programs > 1000 for code in _kernels(jnp.cumsum, 1 << 26)) == 2
+    assert sum(code.grid > 1000 for code in _kernels(jnp.cumsum, 1 << 26)) == 2

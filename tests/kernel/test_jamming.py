@@ -11,10 +11,10 @@ from jax import lax
 import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import generate
-from hlo.frontends.tracing import trace_to_hlo
-from hlo.kernel import jamming
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.sharing import is_packed, parts
+from hlo.frontends.jax.tracing import trace_to_hlo
+from hlo.kernel.analysis.sharing import is_packed, parts
+from hlo.kernel.lower.kernel import lower_fusion
+from hlo.kernel.transform import jamming
 from hlo.passes import pipeline
 from hlo.passes.options import Options
 

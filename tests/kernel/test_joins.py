@@ -5,15 +5,15 @@ import pytest
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.sharing import may_share
+from hlo.kernel.analysis.sharing import may_share
+from hlo.kernel.lower.kernel import lower_fusion
 
 BACKENDS = ["triton-interpreter", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
 # The operands' dimensions, the joined dimension, the result's layout, and how many stores that makes if it is settled.
 JOINS = {
     "columns": ([(5, 40), (5, 47), (5, 33)], 1, "{1,0}", 3),
     "rows": ([(3, 20), (4, 20)], 0, "{1,0}", 2),
-    "middle, turned": ([(6, 9, 5), (6, 8, 5)], 1, "{0,2,1}", None),
+    "middle, transposed": ([(6, 9, 5), (6, 8, 5)], 1, "{0,2,1}", None),
     "middle": ([(6, 9, 5), (6, 8, 5)], 1, "{2,1,0}", 2),
     "flat": ([(300,), (257,)], 0, "{0}", 2),
     "uneven": ([(5, 40), (5, 400)], 1, "{1,0}", 1),

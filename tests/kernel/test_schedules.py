@@ -10,13 +10,13 @@ import pytest
 import hlo
 from bench import suite
 from hlo.backends.compile import compile_module
-from hlo.backends.triton import plain
-from hlo.backends.triton.build import build
-from hlo.frontends.tracing import trace_to_hlo
-from hlo.kernel.accesses import contiguous_run
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.sharing import is_packed
-from hlo.kernel.structure import analyse, points
+from hlo.backends.triton.schedule import plain
+from hlo.backends.triton.toolchain.build import build
+from hlo.frontends.jax.tracing import trace_to_hlo
+from hlo.kernel.analysis.accesses import contiguous_run
+from hlo.kernel.analysis.sharing import is_packed
+from hlo.kernel.analysis.structure import analyse, points
+from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
 from hlo.passes.options import Options
 
@@ -91,7 +91,7 @@ def test_no_merge_leaves_a_long_product_to_a_few_programs(name):
     workload = suite.abstract(name)
     module = hlo.parse(trace_to_hlo(workload.fn, *workload.args))
     products = [code for code in compile_module(module, "triton").program.codes if "tl.dot" in code.source]
-    assert min(code.programs for code in products) >= 64
+    assert min(code.grid for code in products) >= 64
 
 
 @pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
@@ -131,7 +131,7 @@ def test_only_the_logistic_of_a_narrow_float_divides_approximately():
 def test_a_small_product_stays_out_of_the_kernel_that_spreads_it_over_a_large_array():
     shapes = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((128, 240, 784), (128, 10), (10, 240)))
     module = hlo.parse(trace_to_hlo(lambda x, a, b: x * jax.nn.sigmoid(a @ b)[..., None], *shapes))
-    assert compile_module(module, "triton").program.codes[-1].programs > 1000
+    assert compile_module(module, "triton").program.codes[-1].grid > 1000
 
 
 def test_no_kernel_of_whole_rows_reads_their_array_by_columns_too():
@@ -161,7 +161,7 @@ def test_a_gradient_that_needs_a_total_over_the_rows_is_still_shared_out_by_rows
         for code in compile_module(module, "triton").program.codes
         if any(argument.written and argument.dtype == "bf16" for argument in code.arguments)
     )
-    assert gradient.programs > 1000
+    assert gradient.grid > 1000
 
 
 def test_a_depthwise_convolution_stays_out_of_the_norm_that_follows_it():
@@ -203,14 +203,14 @@ def weighted_rows(x):
 )
 def test_nested_reductions_of_a_large_array_fill_the_machine(fn, shape):
     module = hlo.parse(trace_to_hlo(fn, jax.ShapeDtypeStruct(shape, jnp.float32)))
-    assert max(code.programs for code in compile_module(module, "triton").program.codes) >= 64
+    assert max(code.grid for code in compile_module(module, "triton").program.codes) >= 64
 
 
 def test_the_results_after_several_passes_are_written_by_many_programs():
     fn = jax.value_and_grad(lambda x: jnp.square(jax.nn.softmax(x, 0)).mean())
     codes = compile_module(hlo.parse(trace_to_hlo(fn, jax.ShapeDtypeStruct((30000, 1000), jnp.float32))), "triton")
     writers = [step for step in codes.program.steps if 30000 * 1000 * 4 in step.sizes]
-    assert min(step.code.programs for step in writers) >= 64
+    assert min(step.code.grid for step in writers) >= 64
 
 
 @pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
@@ -241,4 +241,4 @@ def softmax_along_a_batch(x, w, v):
 )
 def test_a_softmax_along_an_unusual_axis_is_not_recomputed_for_each_result(fn, shapes):
     module = hlo.parse(trace_to_hlo(fn, *(jax.ShapeDtypeStruct(dims, jnp.float32) for dims in shapes)))
-    assert max(code.programs for code in compile_module(module, "triton").program.codes) < 1 << 18
+    assert max(code.grid for code in compile_module(module, "triton").program.codes) < 1 << 18

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hlo.backends.executable import Signature, from_physical, to_physical
+from hlo.backends.runtime.executable import Signature, from_physical, to_physical
 from hlo.evaluate import evaluate_instruction, flatten
 from hlo.ir import Computation, Instruction, branches
 from hlo.passes.memory.buffers import BufferAssignment

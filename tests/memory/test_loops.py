@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from hlo.backends.compile import compile_module
-from hlo.backends.program import Launch, While, launches
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.backends.runtime.program import Launch, While, launches
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes.loops import batching
 from hlo.passes.options import Options
 from hlo.passes.pipeline import simplify

@@ -9,8 +9,8 @@ from jax import lax
 import hlo
 from bench.workloads import attend, layer_norm
 from hlo.backends.compile import compile_module
-from hlo.backends.program import Launch
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.backends.runtime.program import Launch
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
 from hlo.passes.loops import fusion, recomputation, stacks
 from hlo.passes.options import Options

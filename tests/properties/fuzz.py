@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from random import Random
 
-from hlo.backends.executable import Signature
+from hlo.backends.runtime.executable import Signature
 from hlo.errors import HloError
 from hlo.frontends.opt.reduction import reduce
 from hlo.frontends.opt.trial import Failure

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hlo.ir import Module
-from hlo.kernel import jamming
 from hlo.kernel.ir import Kernel, Reduce
+from hlo.kernel.transform import jamming
 from hlo.text.parser import parse
 from tests.properties.checks import assert_agrees
 from tests.properties.generator import Case, random_arguments
@@ -40,7 +40,7 @@ def jamming_anything(choice: int) -> Iterator[None]:
 
     def any_digit(kernel: Kernel) -> jamming.Digit | None:
         if max(len(kernel.stores), len(kernel.nodes) / 50) > 3 or not all(
-            isinstance(node, Reduce) for node in kernel.collectives
+            isinstance(node, Reduce) for node in kernel.axis_ops
         ):
             return None
         loads = jamming._plain_loads(kernel)

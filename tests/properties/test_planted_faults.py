@@ -10,7 +10,8 @@ import pytest
 from hlo.backends import plan
 from hlo.indexing import Expr
 from hlo.ir import Instruction
-from hlo.kernel import sharing, views
+from hlo.kernel.analysis import sharing
+from hlo.kernel.lower import views
 from hlo.passes.loops import trip_count
 from hlo.passes.memory import buffers, copy_insertion
 from hlo.passes.simplify.rules import arithmetic, converts, reductions, sparse

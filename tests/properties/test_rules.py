@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hypothesis import given
 
-from hlo.backends import interpreter
+from hlo.backends.reference import interpreter
 from hlo.evaluate import Array
 from hlo.ir import Module
 from hlo.passes import pipeline

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
-from hlo.backends import launcher
-from hlo.backends.program import Program
+from hlo.backends.runtime import launcher
+from hlo.backends.runtime.program import Program
 
 
 class Runner(NamedTuple):
@@ -16,9 +16,9 @@ class Runner(NamedTuple):
 
 
 def _interpret(program: Program, arrays: Sequence[np.ndarray]) -> list[Any]:
-    from hlo.backends.triton import interpret
+    from hlo.backends.triton.interpreter.run import interpret
 
-    return interpret.run(program, arrays)
+    return interpret(program, arrays)
 
 
 def _launch(program: Program, arrays: Sequence[np.ndarray]) -> list[Any]:

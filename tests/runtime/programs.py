@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hlo.backends.program import Argument, CCode, Code, Launch, Place, Program, Step, TensorMap, TritonCode
+from hlo.backends.runtime.program import Argument, CCode, Code, Launch, Place, Program, Step, TensorMap, TritonCode
 
 HEADER = """\
 import triton

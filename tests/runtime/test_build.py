@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from hlo.backends import launcher, native
-from hlo.backends.launcher import library
-from hlo.backends.triton import build
+from hlo.backends.runtime import launcher, native
+from hlo.backends.runtime.launcher import library
+from hlo.backends.triton.toolchain import build
 from hlo.errors import InternalError, SetupError
 from tests.runtime.programs import descriptor_matmul, elementwise, triton_code
 
@@ -43,7 +43,7 @@ def test_descriptors_use_tma():
 def test_equal_kernels_compile_once_and_then_come_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path))
     code = elementwise("triton", "a + b", 100)
-    codes = [code, elementwise("triton", "a - b", 100), dataclasses.replace(code, programs=7)]
+    codes = [code, elementwise("triton", "a - b", 100), dataclasses.replace(code, grid=7)]
     progress = []
     first = build.try_build(codes, 90, lambda *counts: progress.append(counts))
     assert build.try_build(codes, 90, lambda *counts: progress.append(counts)) == first

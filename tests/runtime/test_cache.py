@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from hlo.backends import cache
+from hlo.backends.runtime import cache
 from hlo.errors import ArgumentError
 
 KEY = cache.key("entry")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from hlo import dtypes
-from hlo.backends import launcher
-from hlo.backends.program import Argument, Launch, MatmulCode, Matrix, While
+from hlo.backends.runtime import launcher
+from hlo.backends.runtime.program import Argument, Launch, MatmulCode, Matrix, While
 from tests.runtime.programs import arena, parameter, program, result
 from tests.runtime.test_ffi import jitted
 

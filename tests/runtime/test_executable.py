@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hlo.backends import cache, serialize
 from hlo.backends.compile import compile_module, compile_text
-from hlo.backends.executable import Source
-from hlo.backends.launcher import vendor
-from hlo.backends.program import Launch, MatmulCode, Matrix
+from hlo.backends.runtime import cache, serialize
+from hlo.backends.runtime.executable import Source
+from hlo.backends.runtime.launcher import vendor
+from hlo.backends.runtime.program import Launch, MatmulCode, Matrix
 from hlo.errors import ArgumentError, LimitError
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.ir import Alias
 from hlo.passes import pipeline
 from hlo.passes.options import Options

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from hlo.backends import launcher
-from hlo.backends.program import While
+from hlo.backends.runtime import launcher
+from hlo.backends.runtime.program import While
 from hlo.errors import OutOfMemoryError
 from tests.runtime.programs import arena, assign, descriptor_matmul, parameter, program, random_dataflow, result
 

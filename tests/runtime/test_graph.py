@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from hlo.backends.launcher import graph
-from hlo.backends.program import While
+from hlo.backends.runtime.launcher import graph
+from hlo.backends.runtime.program import While
 from hlo.passes.options import H100
 from tests.runtime.programs import arena, assign, parameter, program, random_dataflow
 

@@ -13,10 +13,11 @@ import triton
 import hlo
 from bench.workloads import attend
 from hlo.backends.compile import compile_module
-from hlo.backends.launcher import load
-from hlo.backends.program import Argument, Launch, TritonCode
-from hlo.backends.triton import build, generate, hazards, repairs
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.backends.runtime.launcher import load
+from hlo.backends.runtime.program import Argument, Launch, TritonCode
+from hlo.backends.triton import generate
+from hlo.backends.triton.toolchain import build, hazards, repairs
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes.options import Options
 from tests.attention.programs import causal, with_gradient
 from tests.runtime.programs import parameter, program, result

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import triton.language as tl
 
-from hlo.backends.program import Launch
-from hlo.backends.triton import interpret
+from hlo.backends.runtime.program import Launch
+from hlo.backends.triton.interpreter.run import interpret
 from hlo.errors import InternalError
 from tests.runtime.programs import arena, parameter, program, result, triton_code
 
@@ -16,7 +16,7 @@ X = np.array([1e-40, 1, 2, 3], np.float32)
 def run(body):
     code = triton_code(f"i = tl.arange(0, 4)\n{body}", x="f32", scratch="f32!", out="f32!")
     launch = Launch(code, (parameter(0), arena(256), result(0)), "fusion.7", (16, 16, 16))
-    return interpret.run(program([launch], [16], [16], 1024), [X])[0].view(np.float32)
+    return interpret(program([launch], [16], [16], 1024), [X])[0].view(np.float32)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from hlo import dtypes
-from hlo.backends.program import Launch
+from hlo.backends.runtime.program import Launch
 from tests.runtime.programs import descriptor_matmul, parameter, program, result, triton_code
 
 BF16 = ml_dtypes.bfloat16

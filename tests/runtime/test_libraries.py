@@ -11,11 +11,12 @@ from jax import lax
 import hlo
 from hlo import dtypes
 from hlo.backends.compile import compile_module
-from hlo.backends.launcher import vendor
-from hlo.backends.program import ConvolutionCode, LibraryCode, MatmulCode, Matrix
-from hlo.backends.triton import generate, interpret
-from hlo.backends.triton.tuning import convolutions, matmuls
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.backends.runtime.launcher import vendor
+from hlo.backends.runtime.program import ConvolutionCode, LibraryCode, MatmulCode, Matrix
+from hlo.backends.triton import generate
+from hlo.backends.triton.interpreter import run
+from hlo.backends.triton.libraries import convolutions, matmuls
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes.options import Options
 from tests.runtime import test_matrix
 
@@ -56,7 +57,7 @@ def convolve(code, arrays):
 @pytest.fixture(params=BACKENDS)
 def compile_for_libraries(request, monkeypatch):
     """Compiles with the libraries' offers ahead of our own kernels."""
-    ours, launch = generate.candidates, interpret._Machine._launch
+    ours, launch = generate.candidates, run._Machine._launch
 
     def offers(fusion, options):
         made = (offer(fusion, Options()) for offer in (matmuls.matmul_candidates, convolutions.convolution_candidates))
@@ -76,7 +77,7 @@ def compile_for_libraries(request, monkeypatch):
     monkeypatch.setattr(generate, "candidates", offers)
     if request.param != "triton":
         monkeypatch.setattr(vendor, "path", lambda library: library)
-        monkeypatch.setattr(interpret._Machine, "_launch", launch_or_stand_in)
+        monkeypatch.setattr(run._Machine, "_launch", launch_or_stand_in)
     return lambda module: compile_module(module, request.param, Options(mode="fast-compile"))
 
 

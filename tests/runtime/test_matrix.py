@@ -12,11 +12,13 @@ import scipy.special
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.backends.triton import build, generate, plain
-from hlo.frontends.tracing import trace_to_hlo
-from hlo.kernel.accesses import contiguous_run
-from hlo.kernel.lower import lower_fusion
-from hlo.kernel.sharing import is_packed
+from hlo.backends.triton import generate
+from hlo.backends.triton.schedule import plain
+from hlo.backends.triton.toolchain import build
+from hlo.frontends.jax.tracing import trace_to_hlo
+from hlo.kernel.analysis.accesses import contiguous_run
+from hlo.kernel.analysis.sharing import is_packed
+from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
 from hlo.passes.options import H100, Options
 
@@ -180,7 +182,7 @@ def test_a_total_of_long_column_sums_fills_the_machine():
           ROOT t = (f32[200], f32[]) tuple(columns, total)
         }}""")
     executable = compile_module(module, "triton-interpreter")
-    assert executable.program.codes[0].programs > 32
+    assert executable.program.codes[0].grid > 32
     assert_exact_on_small_integers(module, [executable])
 
 
@@ -192,7 +194,7 @@ def test_a_batch_norm_whose_channels_become_minor_fills_the_machine():
     shapes = (jax.ShapeDtypeStruct(dims, np.float32) for dims in ((32, 48, 35, 35), (48, 48, 3, 3)))
     module = hlo.parse(trace_to_hlo(layer, *shapes))
     codes = compile_module(module, "triton", Options(mode="fast-compile")).program.codes
-    assert sum(code.programs > 32 for code in codes if "convolution" not in code.name) >= 2
+    assert sum(code.grid > 32 for code in codes if "convolution" not in code.name) >= 2
 
 
 def test_passes_along_one_axis_in_a_launch_each(monkeypatch):
@@ -235,7 +237,7 @@ def test_a_large_product_is_persistent_and_overlapped_without_spills():
     )
     (code,) = compile_module(hlo.parse(text), "triton", Options(mode="fast-compile")).program.codes
     (binary,) = build.build([code])
-    assert code.programs == H100.units
+    assert code.grid == H100.units
     assert "cp.async.bulk.tensor" in binary.ptx
     assert "wgmma.wait_group.sync.aligned 1" in binary.ptx
     assert binary.spill_bytes == 0

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from hlo.backends.launcher import graph
-from hlo.backends.program import Conditional, Place, While
+from hlo.backends.runtime.launcher import graph
+from hlo.backends.runtime.program import Conditional, Place, While
 from hlo.errors import ArgumentError
 from tests.runtime.programs import arena, assign, parameter, program, random_dataflow, result
 

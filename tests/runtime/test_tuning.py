@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import hlo
-from hlo.backends import launcher
-from hlo.backends.launcher import timing
-from hlo.backends.program import Call, FusionCode, Ref
+from hlo.backends.runtime import launcher
+from hlo.backends.runtime.launcher import timing
+from hlo.backends.runtime.program import Call, FusionCode, Ref
 from hlo.backends.triton.tuning import choose
 from hlo.backends.triton.tuning.trial import Outcome, Trial
 from hlo.passes.options import H100, Options

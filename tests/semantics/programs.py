@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from hlo.evaluate import Array
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.ir import Module
 from hlo.text.parser import parse
 

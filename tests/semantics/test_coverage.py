@@ -7,7 +7,7 @@ import hlo
 from docs.generate_ops import PAGE, page
 from hlo import evaluate
 from hlo.backends.cpu import elementwise as c_table
-from hlo.backends.triton import elementwise as triton_table
+from hlo.backends.triton.emit import elementwise as triton_table
 from hlo.errors import UnsupportedError, VerifyError
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.expand import complex_math

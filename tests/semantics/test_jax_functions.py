@@ -13,7 +13,7 @@ import pytest
 
 from hlo import parse
 from hlo.comparison import find_mismatch
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
 from hlo.passes.options import Options
 from tests.semantics.backends import ON_GPU, run

@@ -11,7 +11,7 @@ from jax import lax
 
 from hlo import parse
 from hlo.backends.compile import compile_module
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.ir import Module
 
 HEIGHT, WIDTH = 65_600, 32_800

@@ -9,7 +9,7 @@ from jax import lax
 
 from hlo import parse
 from hlo.evaluate import Array
-from hlo.frontends.tracing import trace_to_hlo
+from hlo.frontends.jax.tracing import trace_to_hlo
 from tests.semantics.backends import ON_GPU, run
 from tests.semantics.programs import noise, well_conditioned
 

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from hlo.backends import cache
-from hlo.backends.launcher import vendor
-from hlo.backends.launcher.driver import get_device
-from hlo.backends.launcher.library import launcher
-from hlo.backends.program import Code, FusionCode, LibraryCode, TritonCode
-from hlo.backends.triton import build
-from hlo.backends.triton.tuning.convolutions import convolution_candidates
-from hlo.backends.triton.tuning.matmuls import matmul_candidates
+from hlo.backends.runtime import cache
+from hlo.backends.runtime.launcher import vendor
+from hlo.backends.runtime.launcher.driver import get_device
+from hlo.backends.runtime.launcher.library import launcher
+from hlo.backends.runtime.program import Code, FusionCode, LibraryCode, TritonCode
+from hlo.backends.triton.libraries.convolutions import convolution_candidates
+from hlo.backends.triton.libraries.matmuls import matmul_candidates
+from hlo.backends.triton.toolchain import build
 from hlo.backends.triton.tuning.trial import Outcome, Trial
 from hlo.errors import InternalError, OutOfMemoryError
 from hlo.ir import Instruction
-from hlo.kernel.products import contracted_dims, window_and_features
+from hlo.kernel.lower.products import contracted_dims, window_and_features
 from hlo.passes.options import Options
 
 Candidates = Callable[[Instruction, Options], Iterator[FusionCode]]
@@ -191,7 +191,7 @@ def _outline(candidate: FusionCode) -> str:
         if not isinstance(code, TritonCode):
             return code.name
         tiles = "".join(f" {argument.tensor_map.block[-2:]}" for argument in code.arguments if argument.tensor_map)
-        return f"{code.name} [{code.programs} programs, {code.num_warps} warps, {code.num_stages} stages{tiles}]"
+        return f"{code.name} [{code.grid} CTAs, {code.num_warps} warps, {code.num_stages} stages{tiles}]"
 
     return " + ".join(outline(call.code) for call in candidate.calls)
 

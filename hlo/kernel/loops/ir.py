@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hlo.indexing import Expr, Var
-from hlo.kernel.ir import Collective, Kernel, Load, Node, Store, reachable
+from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Store, reachable
 
 
 @dataclass(eq=False, repr=False)
@@ -32,7 +32,7 @@ class Reload(Load):
 
 
 @dataclass(eq=False, repr=False)
-class Repeat(Collective):
+class Repeat(AxisOp):
     """A loop. Each trip computes `following`, does `stores` in order, and then gives `carried` its new values."""
 
     carried: tuple[Node, ...]
@@ -61,15 +61,15 @@ class Final(Node):
 class LoopKernel:
     """`before`, the loop and `after`, in that order.
 
-    A `Reduce` along the items covers those of one program. That is all of them if the kernel `cooperates`; otherwise
-    it only tells the program when its own items have all finished.
+    A `Reduce` along the items covers those of one CTA. That is all of them if the kernel `cooperates`; otherwise
+    it only tells the CTA when its own items have all finished.
     """
 
     items: Var | None
     before: tuple[Store, ...]
     loop: Repeat
     after: tuple[Store, ...]
-    cooperates: bool  # items read one another's values, so one program must run them all
+    cooperates: bool  # items read one another's values, so one CTA must run them all
     sums: tuple[Kernel, ...] = ()  # these run afterwards, and add up the items' parts of a sum from scratch
     scratch_bytes: int = 0
     overwritten: frozenset[int] = frozenset()  # the results whose initial values are never read and never left

@@ -8,17 +8,17 @@ from contextlib import suppress
 from hlo.alignment import aligned
 from hlo.indexing import ZERO, Expr, Index, Var, address, delinearize
 from hlo.ir import Instruction
-from hlo.kernel import updates
-from hlo.kernel.graph import Graph
-from hlo.kernel.ir import Buffer, Collective, Compute, Kernel, Load, Node, Reduce, Refusal, Store, reachable
+from hlo.kernel.ir import AxisOp, Buffer, Compute, Kernel, Load, Node, Reduce, Refusal, Store, reachable
 from hlo.kernel.loops import sums
 from hlo.kernel.loops.ir import Carried, LoopKernel, Repeat
 from hlo.kernel.loops.reader import Counting, Reader, State
 from hlo.kernel.loops.state import loop_in
 from hlo.kernel.loops.unrolling import Batch
-from hlo.kernel.reductions import fold
-from hlo.kernel.region import Request
-from hlo.kernel.views import index_at
+from hlo.kernel.lower import updates
+from hlo.kernel.lower.graph import Graph
+from hlo.kernel.lower.reductions import fold
+from hlo.kernel.lower.region import Request
+from hlo.kernel.lower.views import index_at
 from hlo.shape import Shape
 
 
@@ -54,7 +54,7 @@ class _Builder:
         nodes = reachable([*before, loop, *after])
         for node in nodes:
             is_ours = isinstance(node, Repeat) or (isinstance(node, Reduce) and node.axis == self.items)
-            if isinstance(node, Collective) and not is_ours:
+            if isinstance(node, AxisOp) and not is_ours:
                 raise Refusal("its body has a sort, a scan, a convolution or a large window")
         return LoopKernel(
             self.items,
@@ -156,7 +156,7 @@ class _Builder:
         return row in (trip.expr, trip.high - trip.expr)
 
     def _is_independent(self, nodes: list[Node]) -> bool:
-        """Whether programs can each run some of the items, never seeing the others."""
+        """Whether CTAs can each run some of the items, never seeing the others."""
         loops = [state for state in dict.fromkeys(self.reader.states.values()) if _waits_for_all(state)]
         for node in nodes:
             tests = [state.proceed for state in loops if state.loop is node]

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from hlo.dtypes import PRED, S32
 from hlo.indexing import ZERO, Expr, Index, Var, address, linearize
 from hlo.ir import Computation, Instruction, branches, post_order
-from hlo.kernel.graph import Graph, tighten
 from hlo.kernel.ir import Buffer, Constant, Guard, Indirect, Node, Refusal, Results, Store
 from hlo.kernel.loops.ir import Carried, Final, Reload, Repeat
 from hlo.kernel.loops.state import MAX_UNROLLED, following, reads_slot, result_slots, updates_in_memory
 from hlo.kernel.loops.unrolling import Batch, Share, choose
-from hlo.kernel.lower import RULES, Driver
-from hlo.kernel.region import Lowering, Region, Request, Rule, Steps
+from hlo.kernel.lower.graph import Graph, tighten
+from hlo.kernel.lower.kernel import RULES, Driver
+from hlo.kernel.lower.region import Lowering, Region, Request, Rule, Steps
 from hlo.shape import Shape, ShapeIndex
 
 _MAX_STEPS = 20_000  # of lowering; far more than a kernel that is small enough to keep takes

@@ -10,7 +10,7 @@ import itertools
 import math
 
 from hlo.ir import Instruction
-from hlo.kernel.updates import is_unique, new_values, overwrites
+from hlo.kernel.lower.updates import is_unique, new_values, overwrites
 
 MAX_UNROLLED = 64  # elements of one array, or terms of one sum, that an item has
 _MAX_SELECTED = 8  # an update to one of up to this many places is a select between registers

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from hlo.indexing import Var
-from hlo.kernel.graph import Graph
 from hlo.kernel.ir import Compute, Constant, Node, Reduce, Refusal, reachable
+from hlo.kernel.lower.graph import Graph
 
 
 def reading(roots: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from hlo.indexing import ZERO, Expr, Index, Var, constant, delinearize, linearize
 from hlo.ir import Instruction
-from hlo.kernel import products, reductions, updates
-from hlo.kernel.arithmetic import call, rounded
-from hlo.kernel.graph import Graph, tighten
 from hlo.kernel.ir import Guard, Node, Refusal, axes_of
 from hlo.kernel.loops.state import MAX_UNROLLED
-from hlo.kernel.region import Lowering, Request, Steps
+from hlo.kernel.lower import products, reductions, updates
+from hlo.kernel.lower.arithmetic import call, rounded
+from hlo.kernel.lower.graph import Graph, tighten
+from hlo.kernel.lower.region import Lowering, Request, Steps
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The back ends that others are checked against: NumPy, and XLA."""

@@ -1,0 +1,1 @@
+"""What compilation makes, and what stores and runs it."""

@@ -1,0 +1,1 @@
+"""Writes Triton source from the kernel IR and a schedule."""

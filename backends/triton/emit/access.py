@@ -1,0 +1,97 @@
+"""Loads and stores of tiles, by pointers or through tensor maps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from hlo.backends.triton.emit import assembly
+from hlo.backends.triton.emit.writer import Axes, Value, Writer
+from hlo.backends.triton.schedule.tensor_maps import memory_order, tensor_map
+from hlo.indexing import ZERO, Expr
+from hlo.kernel.analysis.accesses import only_feeds_tf32, traffic
+from hlo.kernel.ir import Dot, Load, Store
+
+_LARGER_THAN_CACHE = 64 << 20  # bytes
+_ATOMICS = {"add": "add", "maximum": "max", "minimum": "min", "and": "and", "or": "or", "xor": "xor"}
+
+
+def load(writer: Writer, node: Load) -> Value:
+    tile = _load(writer, node)
+    if node not in writer.schedule.in_registers:
+        return tile
+    dot = next(dot for dot in writer.kernel.axis_ops if node in dot.inputs)
+    axes = (*(axis for axis in tile.axes if axis != dot.axis), dot.axis)
+    return Value(writer.assign(assembly.in_registers(writer.assign(writer.broadcast(tile, axes)), node.dtype)), axes)
+
+
+def _load(writer: Writer, node: Load) -> Value:
+    feeds_dot = any(isinstance(dot, Dot) and node in dot.inputs for dot in writer.kernel.axis_ops)
+    order = writer.tile_axes(node.axes)
+    if feeds_dot:  # the matrix units take either order from shared memory, so keep the one in memory
+        order = memory_order(node, writer.schedule)
+        if writer.schedule.tma and (mapped := _mapped(writer, node)):
+            tile = f"{mapped.descriptor}.load({mapped.origin})"
+            return Value(
+                writer.assign(tile if len(mapped.block) == 2 else f"{tile}.reshape({writer.shape(order)})"), order
+            )
+    schedule = writer.schedule
+    whole = schedule.whole_tiles and bool(order) and not node.axes <= {*schedule.grid}
+    pointer, mask = _pointer(writer, node, tuple(schedule.blocks) if whole else order, [], whole=whole)
+    masked = f", mask={mask}, other={'0.0' if node.dtype.is_float else '0'}" if mask else ""
+    if node in writer.rereads and not feeds_dot:  # keep a long row in the cache until its last pass
+        masked += f', eviction_policy="evict_{"last" if writer.later_reads[node] > 0 else "first"}"'
+    once = ', eviction_policy="evict_first"' if node in writer.schedule.early else ""
+    return Value(writer.assign(f"tl.load({pointer.text}{masked}{once})"), pointer.axes)
+
+
+def store(writer: Writer, node: Store) -> None:
+    split = writer.kernel.split
+    own = node.axes | {split.part} if split and split.axis in node.axes else node.axes
+    lanes = dict.fromkeys(writer.lanes.values(), ZERO)
+    only_first = [
+        writer.cursors[axis].position.substitute(lanes) * -1 for axis in writer.schedule.grid if axis not in own
+    ]
+    if writer.schedule.tma_results and not (only_first or node.atomic) and (mapped := _mapped(writer, node)):
+        tile = writer.broadcast(writer.values[node.value], memory_order(node, writer.schedule))
+        writer.line(f"{mapped.descriptor}.store({mapped.origin}, tl.reshape({tile}, {list(mapped.block)}))")
+        return
+    pointer, mask = _pointer(writer, node, writer.tile_axes(node.axes), only_first, whole=True)
+    value = writer.broadcast(writer.values[node.value], pointer.axes)
+    arguments = f"{pointer.text}, {value}" + (f", mask={mask}" if mask else "")
+    if writer.rereads and not node.atomic and traffic(node) > _LARGER_THAN_CACHE:
+        arguments += ', eviction_policy="evict_first"'
+    writer.line(
+        f'tl.atomic_{_ATOMICS[node.atomic]}({arguments}, sem="relaxed")' if node.atomic else f"tl.store({arguments})"
+    )
+
+
+def _pointer(
+    writer: Writer, node: Load | Store, order: Axes, extra: list[Expr], *, whole: bool = False
+) -> tuple[Value, str | None]:
+    """A tile of pointers, and the mask that goes with it."""
+    offset = writer.index(writer.here(node.address))
+    mask = writer.holds([*map(writer.here, node.guard), *writer.margins(node.axes), *extra])
+    axes = tuple(axis for axis in order if whole or axis in offset.axes or (mask and axis in mask.axes))
+    pointer = Value(f"{writer.argument(node.buffer)} + {writer.broadcast(offset, axes)}", axes)
+    return pointer, writer.aligned(mask, axes) if mask else None
+
+
+class _Mapped(NamedTuple):
+    descriptor: str
+    origin: str
+    block: tuple[int, ...]
+
+
+def _mapped(writer: Writer, node: Load | Store) -> _Mapped | None:
+    """The current tile as the copy engine sees it, if it can."""
+    found = tensor_map(node, writer.schedule)
+    if found is None:
+        return None
+    tensor, atoms = found
+    if isinstance(node, Load) and only_feeds_tf32(writer.kernel, node):
+        tensor = replace(tensor, rounds=True)
+        writer.rounded.add(node)
+    lanes = dict.fromkeys(writer.lanes.values(), ZERO)
+    origin = (writer.index(writer.here(atom.expr).substitute(lanes)).text for atom in atoms)
+    return _Mapped(writer.argument(node.buffer, tensor), f"[{', '.join(origin)}]", tensor.block)

@@ -1,0 +1,137 @@
+"""Writes a loop kernel in Triton: a lane for each item, and a variable for each scalar of the state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hlo.backends.triton.emit import access
+from hlo.backends.triton.emit.elementwise import literal
+from hlo.backends.triton.emit.kernel import EMITTERS
+from hlo.backends.triton.emit.trips import cursor
+from hlo.backends.triton.emit.writer import Cursor, Helpers, Value, Writer
+from hlo.backends.triton.schedule.plan import Schedule, ceil_power
+from hlo.dtypes import PRED
+from hlo.indexing import Expr, Var
+from hlo.kernel.ir import Kernel, Load, Node, Store
+from hlo.kernel.loops.ir import Carried, Final, LoopKernel, Reload, Statement, Trips, statements
+from hlo.passes.options import Target
+
+_WARP = 32
+_MAX_WARPS = 16
+_UNROLLED_NODES = 400  # trips are unrolled up to this size, so that their loads wait for memory together
+_MAX_UNROLL = 16
+
+
+def schedule_of(kernel: LoopKernel, target: Target) -> Schedule:
+    """A trip waits on the one before it, so independent items are spread over as many warps as possible."""
+    items = kernel.items
+    if items is None:
+        return Schedule({}, (), num_warps=1)
+    if kernel.cooperates:
+        block = ceil_power(items.size)
+        return Schedule({items: block}, (items,), num_warps=min(max(block // _WARP, 1), _MAX_WARPS))
+    # Where items finish at different times, a CTA lasts as long as its slowest.
+    is_even = all(loop.proceed is None for loop in kernel.loops)
+    warps = 4 if is_even and items.size >= 16 * _WARP * target.units else 1
+    return Schedule({items: min(warps * _WARP, ceil_power(items.size))}, (items,), num_warps=warps)
+
+
+def emit(kernel: LoopKernel, flat: Kernel, schedule: Schedule, helpers: Helpers) -> Writer:
+    writer = Writer(flat, schedule, helpers)
+    for axis, lane in writer.lanes.items():
+        writer.line(f"{lane} = tl.arange(0, {lane.size})")
+        writer.cursors[axis] = cursor(writer, axis, Var("cta", 0, schedule.ctas - 1).expr)
+    _Emitter(writer, kernel).block(statements(kernel))
+    return writer
+
+
+class _Emitter:
+    def __init__(self, writer: Writer, kernel: LoopKernel) -> None:
+        self.writer = writer
+        self.is_ordered = kernel.reloads or kernel.cooperates  # whether one thread's store matters to another
+
+    def block(self, block: Sequence[Statement]) -> None:
+        writer = self.writer
+        for statement in block:
+            if isinstance(statement, Trips):
+                self._loop(statement)
+            elif isinstance(statement, Store):
+                access.store(writer, statement)
+            elif isinstance(statement, Final):
+                writer.values[statement] = writer.values[statement.loop.carried[statement.number]]
+            elif statement not in writer.values:
+                kind = Load if isinstance(statement, Reload) else type(statement)
+                writer.values[statement] = EMITTERS[kind](writer, statement)
+
+    def _loop(self, trips: Trips) -> None:
+        writer, loop = self.writer, trips.loop
+        state: dict[Node, Value] = {}
+        for carried, initial in zip(loop.carried, loop.initial):
+            state[carried] = Value(writer.fresh("state"), writer.tile_axes(carried.axes))
+            writer.line(f"{state[carried].text} = {writer.broadcast(writer.values[initial], state[carried].axes)}")
+        writer.values |= state
+        self._barrier(loop.stores)
+        if loop.proceed is None:
+            self._counted(trips)
+        else:
+            going = writer.fresh("going")
+            writer.line(f"{going} = {literal(True, PRED)}")
+            with writer.scope(f"while {going}:"):
+                self.block(trips.test)
+                writer.line(f"{going} = {writer.values[loop.proceed].text}")
+                with writer.scope(f"if {going}:"):
+                    self._trip(trips)
+            self._barrier(loop.stores)
+
+    def _counted(self, trips: Trips) -> None:
+        count, early = trips.loop.axis.size, _known_ahead(trips.body)
+        unroll = min(_MAX_UNROLL, _UNROLLED_NODES // max(len(trips.body), 1), count)
+        if unroll < 2 or not any(isinstance(node, Load) for node in early):
+            unroll = 1
+        self._rounds(trips, early, 0, count // unroll, unroll)
+        if count % unroll:
+            self._rounds(trips, [], count - count % unroll, count % unroll, 1)
+
+    def _rounds(self, trips: Trips, early: list[Node], first: int, rounds: int, unroll: int) -> None:
+        writer, axis = self.writer, trips.loop.axis
+        number = Var(writer.fresh("round"), 0, rounds - 1)
+        with writer.scope(f"for {number} in range({rounds}):" if rounds > 1 else None):
+            positions: list[Expr] = [number.expr * unroll + (first + copy) for copy in range(unroll)]
+            ahead = []
+            for position in positions:
+                with writer.scope(None):
+                    writer.cursors[axis] = Cursor(position)
+                    self.block(early)
+                    ahead.append(writer.values)
+            for position, values in zip(positions, ahead):
+                with writer.scope(None):
+                    writer.cursors[axis], writer.values = Cursor(position), values
+                    self._trip(trips)
+
+    def _trip(self, trips: Trips) -> None:
+        writer, loop = self.writer, trips.loop
+        self.block(trips.body)
+        for store in loop.stores:
+            self._barrier(loop.stores)
+            access.store(writer, store)
+        self._barrier(loop.stores)
+        state = [writer.values[carried] for carried in loop.carried]
+        following = [writer.broadcast(writer.values[x], old.axes) for x, old in zip(loop.following, state)]
+        if state:
+            writer.line(f"{', '.join(old.text for old in state)} = {', '.join(following)}")
+
+    def _barrier(self, stores: Sequence[Store]) -> None:
+        if stores and self.is_ordered:
+            self.writer.line("tl.debug_barrier()")
+
+
+def _known_ahead(body: Sequence[Statement]) -> list[Node]:
+    """The values of a trip that do not depend on the trips before it."""
+    inside = {statement.loop if isinstance(statement, Trips) else statement for statement in body}
+    found: dict[Node, None] = {}
+    for node in body:
+        if not isinstance(node, Trips | Reload) and all(
+            x in found or not (x in inside or isinstance(x, Carried)) for x in node.inputs
+        ):
+            found[node] = None
+    return list(found)

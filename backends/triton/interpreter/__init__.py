@@ -1,0 +1,1 @@
+"""Runs Triton kernels on the CPU, on checked memory, with the results that a GPU would give."""

@@ -1,0 +1,1 @@
+"""Calls of NVIDIA's libraries that can stand in for a kernel."""

@@ -1,0 +1,235 @@
+"""Schedules for kernels without a matrix product: reductions, scans and sorts, and splits of long ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from hlo.backends.triton.schedule import pointwise
+from hlo.backends.triton.schedule.plan import (
+    SECTOR_BYTES,
+    Plan,
+    Schedule,
+    Stage,
+    Tiler,
+    ceil_power,
+    fast_axes,
+    floor_power,
+    large_accesses,
+)
+from hlo.indexing import Var
+from hlo.kernel.analysis.accesses import contiguous_run, traffic
+from hlo.kernel.analysis.structure import (
+    Structure,
+    analyse,
+    downstream,
+    is_simple_along,
+    mostly_stores,
+    outer_sum,
+    points,
+    work,
+)
+from hlo.kernel.ir import Kernel, Load, Reduce
+from hlo.kernel.lower.ordered import Sort
+from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
+from hlo.passes.options import Target
+
+_CROWDED_NODES = 64
+_REDUCTION_TILE = 4096
+_LONGEST_RESIDENT_ROW = 16384
+_SORTED_PER_WARP = 1024
+_LARGE_OUTER_PRODUCT = 1 << 23  # elements
+_LEAST_SHARING = 16  # uses of each element of an outer product's factor
+_MOST_CTAS = 1 << 14  # that a split makes; more would only take longer to start
+_ROW_FOR_ONE_THREAD = 8
+_CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
+_WORTH_SPLITTING = 1 << 14  # elements for one CTA, past which a second launch costs less than the wait
+_WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one CTA, if part of the machine stands idle
+_WORTH_TUNING = 1 << 25  # bytes or terms; the tile of a smaller kernel matters less than the time to compile another
+
+
+def plans(kernel: Kernel, target: Target, *, packed: bool = False) -> Iterator[Plan]:
+    """Ways to run a kernel that has no dot, the likeliest first. A packed one is one launch with four warps."""
+    if not kernel.axis_ops:
+        yield Plan((pointwise.stage(kernel, target, kernel.axes),))
+        return
+    if not packed and (factored := _as_outer_product(kernel)):
+        yield next(_reductions(factored, target, packed=False))
+    yield from _reductions(kernel, target, packed=packed)
+
+
+def _as_outer_product(kernel: Kernel) -> Kernel | None:
+    """The kernel with an axis cut in two, if some loads follow only its major part and others only its minor part."""
+    main = max(kernel.axis_ops, key=work)
+    if work(main) < _LARGE_OUTER_PRODUCT or not all(is_simple_along(kernel, c.axis) for c in kernel.axis_ops):
+        return None
+    for axis in (axis for axis in reversed(kernel.axes) if axis in main.axes | {main.axis}):
+        loads = [load for load in kernel.accesses if isinstance(load, Load) and axis in load.axes]
+        if any(points(load.axes) < _LEAST_SHARING * load.buffer.size for load in loads):
+            continue
+        widths = {d.divisor for load in loads for d in load.address.divisions() if d.base.atom == axis}
+        if len(widths) == 1 and axis.size % (width := widths.pop()) == 0:
+            return cut(kernel, axis, [axis.size // width, width])[0]
+    return None
+
+
+def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Plan]:
+    structure = analyse(kernel)
+    if not packed and any(isinstance(node, Sort) for node in kernel.axis_ops):
+        yield _sorting(kernel, structure, target)
+        return
+    if pointwise.has_short_sums(kernel, structure):
+        yield Plan((pointwise.stage(kernel, target, structure.parallel),))
+    first, *others = _choices(kernel, structure)
+    plan = _reduction(kernel, structure, target, first, packed=packed)
+    if not packed and _has_few_long_passes(kernel, structure, plan.stages[0].schedule, target):
+        apart = _pass_by_pass(kernel, max(kernel.axis_ops, key=work).axis, target)
+        yield from (apart, plan) if 2 * plan.stages[0].schedule.ctas <= target.units else (plan, apart)
+    else:
+        yield plan
+    if max(sum(map(traffic, kernel.accesses)), *map(work, kernel.axis_ops)) >= _WORTH_TUNING:
+        if not structure.resident and points(structure.sequential) <= _ROW_FOR_ONE_THREAD:
+            yield Plan((pointwise.stage(kernel, target, structure.parallel),))
+        yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
+
+
+def _has_few_long_passes(kernel: Kernel, structure: Structure, schedule: Schedule, target: Target) -> bool:
+    """Whether a few CTAs each go along one long axis several times, as for a batch norm with its channels minor."""
+    main = max(kernel.axis_ops, key=work)
+    if not _has_passes(kernel, main.axis) or structure.resident or schedule.ctas >= target.units:
+        return False
+    is_plain = all(isinstance(node, Reduce) and len(node.operands) == 1 for node in kernel.axis_ops)
+    return is_plain and work(main) > _WORTH_A_LAUNCH_A_PASS * schedule.ctas
+
+
+def _has_passes(kernel: Kernel, axis: Var) -> bool:
+    return any(node.axis == axis for node in kernel.axis_ops) and axis not in analyse(kernel).splittable
+
+
+def _pass_by_pass(kernel: Kernel, axis: Var, target: Target) -> Plan:
+    """With a launch for each pass, every one of them can be split."""
+    totals, others = first_pass(kernel, axis)
+    first = next(plans(totals, target))
+    if _has_passes(others, axis):
+        rest = _pass_by_pass(others, axis, target)
+    elif others.axis_ops and mostly_stores(others):
+        rest = _pass_by_pass(others, others.axis_ops[0].axis, target)
+    else:
+        rest = next(plans(others, target))
+    return Plan((*first.stages, *rest.stages), max(scratch_end(totals), first.scratch_bytes, rest.scratch_bytes))
+
+
+def split_plan(kernel: Kernel, axis: Var, length: int, schedule: Schedule, target: Target) -> Plan:
+    """`schedule` on runs of `length`, a multiple of the axis's block, and then a kernel that combines the runs."""
+    if length >= axis.size:
+        return Plan((Stage(kernel, schedule),))
+    partial, combine, scratch = split(kernel, axis, length)
+    assert partial.split
+    first = Stage(partial, replace(schedule, grid=(partial.split.part, *schedule.grid)))
+    # The runs are few enough to add at once. An axis that is summed after them may still need sharing out.
+    structure, is_large = analyse(combine), sum(map(traffic, combine.accesses)) > 16 * _WORTH_SPLITTING
+    splittable = tuple(a for a in structure.splittable if is_large and a in kernel.axes)
+    rest = _reduction(combine, replace(structure, splittable=splittable), target, _Choice(), packed=False)
+    return Plan((first, *rest.stages), max(scratch, rest.scratch_bytes))
+
+
+class _Choice(NamedTuple):
+    tile: int = _REDUCTION_TILE
+    per_thread: int = 16
+    stages: int = 1
+    least_warps: int = 4
+    warps_per_unit: int = 32  # how many a split aims to keep on each multiprocessor
+    least_rows: int = 1  # that a CTA takes together
+
+
+def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
+    """The likeliest first, by layer_norm_grad and cross_entropy_grad on an H100."""
+    main = max(kernel.axis_ops, key=work)
+    if structure.resident and structure.splittable:  # rows and columns at once, which takes many registers
+        one_warp = _Choice(tile=1024, per_thread=32, stages=3, least_warps=1, warps_per_unit=8)  # needs no barriers
+        wider = _Choice(tile=1024, stages=3, least_warps=2, warps_per_unit=12)
+        return [one_warp, wider] if points(structure.resident) <= 1024 else [wider, wider._replace(per_thread=8)]
+    if main.axis.size > _LONGEST_RESIDENT_ROW and main.axis not in structure.splittable:
+        rows = [_Choice(tile=8192), _Choice(per_thread=32, stages=3), _Choice(tile=16384)]
+        largest = large_accesses(kernel)[0]
+        run = contiguous_run(largest, main.axis) * largest.dtype.itemsize
+        if largest.dtype.itemsize < run < SECTOR_BYTES:  # rows lie between each other's pieces, as in a group norm
+            rows += [_Choice(tile=8192, least_rows=4), _Choice(tile=8192, least_rows=2)]
+        return rows
+    usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
+    if pointwise.is_light(kernel):
+        return usual
+    # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
+    small = _Choice(tile=1024, per_thread=4)
+    is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
+    return [small, *usual] if is_crowded else [*usual, small]
+
+
+def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Choice, *, packed: bool) -> Plan:
+    main = max(kernel.axis_ops, key=work)
+    # Rows that are summed only at the very end are as good as parallel.
+    outer = None if packed else outer_sum(main, structure)
+    if outer and (inner := _split_inside(kernel, structure, outer, main.axis, target)):
+        plan = _reduction(kernel, inner, target, choice, packed=packed)
+        if len(plan.stages) > 1:
+            return plan
+    spread = [*structure.parallel, *([outer] if outer else [])]
+    can_split = main.axis in structure.splittable and not outer and not packed
+    tiler, fast = Tiler(kernel, choice.tile), fast_axes(kernel)
+    for axis in structure.resident:
+        tiler.fix(axis, ceil_power(axis.size))
+    for axis in spread[-1:] if choice.least_rows > 1 else ():
+        tiler.fill(axis, choice.least_rows)
+    for axis in fast[:2]:
+        if axis in spread:
+            width = 256 // large_accesses(kernel)[0].dtype.itemsize
+            least = 16 if traffic(large_accesses(kernel)[0]) > _CACHED_BYTES else 4  # whole memory transactions
+            tiler.fill(axis, width if can_split else min(width, max(points(spread) / target.units, least)))
+        elif len(fast) > 1 and fast[1] in spread and points(spread) > target.units:
+            tiler.fill(axis, 128)
+        elif axis.size <= _LONGEST_RESIDENT_ROW and axis not in structure.splittable and tiler.tile(axis) == 1:
+            tiler.fix(axis, ceil_power(axis.size))  # several passes over it need only one read
+    for axis in (main.axis, *structure.sequential):
+        if axis != outer:
+            tiler.fill(axis)
+    tiler.budget = choice.tile // 2
+    for axis in reversed(spread):
+        left = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
+        tiler.fill(axis, left / (2 * target.units))
+    warps = 4 if packed else min(max(floor_power(tiler.tile() / (32 * choice.per_thread)), choice.least_warps), 32)
+    schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages)
+    wanted = target.units * max(choice.warps_per_unit // warps, 1) // schedule.ctas  # runs that would fill the machine
+    if outer:
+        has_wide_partials = any(c.axis == outer and points(c.axes) > 16 for c in kernel.axis_ops)
+        runs = wanted if has_wide_partials else _MOST_CTAS // schedule.ctas
+        trips = -(-schedule.count(outer) // max(runs, 1))
+        return split_plan(kernel, outer, trips * schedule.block(outer), schedule, target)
+    each = work(main) // schedule.ctas
+    if can_split and wanted * warps >= 32 and each > _WORTH_SPLITTING:
+        trips = -(-schedule.count(main.axis) // wanted)
+        return split_plan(kernel, main.axis, trips * schedule.block(main.axis), schedule, target)
+    return Plan((Stage(kernel, schedule),))
+
+
+def _split_inside(kernel: Kernel, structure: Structure, outer: Var, inner: Var, target: Target) -> Structure | None:
+    """For a few long sums that are then added up: the structure of the first kernel, if those sums are split."""
+    later = downstream(kernel, (node for node in kernel.axis_ops if node.axis == inner))
+    is_last = all(node in later for node in kernel.axis_ops if node.axis == outer)
+    if not is_last or inner not in structure.splittable or outer.size >= min(inner.size, 16 * target.units):
+        return None
+    sequential = tuple(axis for axis in structure.sequential if axis != outer)
+    return replace(structure, parallel=(*structure.parallel, outer), sequential=sequential, splittable=(inner,))
+
+
+def _sorting(kernel: Kernel, structure: Structure, target: Target) -> Plan:
+    """Steps of a network between warps are the slowest, so it has few, unless the machine would be left idle."""
+    choice = _Choice(tile=2 * _SORTED_PER_WARP if fast_axes(kernel)[:1] == [*structure.resident] else _REDUCTION_TILE)
+    (stage,) = _reduction(kernel, structure, target, choice, packed=True).stages
+    sorts = [node for node in kernel.axis_ops if isinstance(node, Sort)]
+    tile = max(math.prod(map(stage.schedule.block, node.axes)) for node in sorts)
+    # A network is unrolled, and must fit the instruction cache: each thread takes fewer elements that are wider.
+    words = max(sum(-(-x.dtype.bits // 32) for x in node.operands) * (2 if node.precedes else 1) for node in sorts)
+    wanted = max(tile * words / _SORTED_PER_WARP, 16 * target.units / stage.schedule.ctas)
+    return Plan((Stage(kernel, replace(stage.schedule, num_warps=floor_power(min(wanted, tile / 64, 16)))),))

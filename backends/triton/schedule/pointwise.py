@@ -1,0 +1,97 @@
+"""Schedules in which each thread makes its results by itself: elementwise kernels, and short sums."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from hlo.backends.triton.schedule.plan import Schedule, Stage, Tiler, ceil_power, fast_axes, floor_power, large_accesses
+from hlo.indexing import Division, Var
+from hlo.kernel.analysis.accesses import contiguous_run, traffic
+from hlo.kernel.analysis.structure import Structure, points
+from hlo.kernel.ir import Indirect, Kernel
+from hlo.kernel.transform.rewrites import cut
+from hlo.passes.options import Target
+
+_POINTWISE_TILE = 1024  # eight elements a thread
+_CTA_BYTES = 8192  # an H100 starts one CTA in 1.2 ns, so a light one must move this much to keep up
+_LIGHT_NODES = 24
+_STORES_AT_FULL_TILE = 4  # stores come last, so all their values are in registers at once
+_ACCESSES_AT_FULL_TILE = 32  # and the assembler starts all loads early
+_MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
+_SHORT_SUM = 256
+_MANY_RESULTS = 1 << 19  # enough to keep every multiprocessor's loads in flight
+
+
+def is_light(kernel: Kernel) -> bool:
+    return len(kernel.nodes) < _LIGHT_NODES
+
+
+def has_short_sums(kernel: Kernel, structure: Structure) -> bool:
+    """Whether there are so many results, side by side in memory, that each thread had best make its own sums."""
+    is_short = not structure.resident and points(structure.sequential) <= _SHORT_SUM
+    results = points(structure.parallel) * max(Counter(store.buffer for store in kernel.stores).values())
+    return is_short and results >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
+
+
+def stage(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
+    """Tiles the axes of `grid`. Any other is looped over, one step at a time."""
+    if len(kernel.axes) == 1 and (sizes := _inner_dims(kernel)):
+        kernel, _ = cut(kernel, kernel.axes[0], sizes)
+        grid = kernel.axes
+    fast = [axis for axis in fast_axes(kernel) if axis in grid][:2]
+    moved = sum(map(traffic, kernel.accesses)) / points(grid)
+    full = 4 * _POINTWISE_TILE if len(fast) > 1 else ceil_power(int(_CTA_BYTES / moved)) if is_light(kernel) else 0
+    full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
+    crowding = len(kernel.stores) / _STORES_AT_FULL_TILE, len(kernel.accesses) / _ACCESSES_AT_FULL_TILE
+    full //= ceil_power(math.ceil(max(crowding)))
+    budget = max(min(floor_power(points(grid) / target.units), full), 128)
+    tiler = Tiler(kernel, budget)
+    if len(fast) > 1:
+        narrow, wide = sorted(fast, key=lambda axis: axis.size)
+        tiler.fill(narrow, math.isqrt(tiler.budget))
+        tiler.fill(wide)
+    elif fast and _revisits_rows(kernel):
+        # Rows that are picked at random stay in the cache if one narrow slab of columns is done at a time.
+        tiler.fill(fast[0], 128 // large_accesses(kernel)[0].dtype.itemsize)
+        grid = (fast[0], *(axis for axis in grid if axis != fast[0]))
+    elif fast:
+        tiler.fill(fast[0], _snug(fast[0].size, budget))
+    for axis in reversed(grid):
+        tiler.fill(axis)
+    looped = [axis.size for axis in kernel.axes if axis not in grid]
+    most = _MOST_UNROLLED if len(looped) == 1 and is_light(kernel) else 1
+    unrolled = max(count for count in range(1, most + 1) if math.prod(looped) % count == 0)
+    return Stage(kernel, Schedule(tiler.blocks(), grid, unrolled=unrolled, whole_tiles=bool(looped)))
+
+
+def _snug(size: int, limit: int) -> int:
+    """The largest block, down to 32, that wastes little of the last tile."""
+    block = min(ceil_power(size), limit)
+    while block > 32 and -size % block * 8 > size:
+        block //= 2
+    return block
+
+
+def _revisits_rows(kernel: Kernel) -> bool:
+    return len(kernel.axes) > 1 and any(
+        any(isinstance(variable, Indirect) for variable in access.address.variables)
+        and points(access.axes) >= 2 * access.buffer.size
+        for access in large_accesses(kernel)
+    )
+
+
+def _inner_dims(kernel: Kernel) -> list[int] | None:
+    """How to cut a flat axis: around the dimension that a transposed access is contiguous along, or else into rows."""
+    (axis,) = kernel.axes
+    for access in large_accesses(kernel):
+        for atom, coefficient in access.address.terms if contiguous_run(access, axis) == 1 else ():
+            if abs(coefficient) == 1 and isinstance(atom, Division):
+                quotient = atom.base.atom if atom.remainder else atom
+                if isinstance(quotient, Division) and not quotient.remainder and quotient.base.atom == axis:
+                    inner = (atom.high + 1) * quotient.divisor
+                    if axis.size % inner == 0:
+                        return [axis.size // inner, atom.high + 1, quotient.divisor]
+    divisions = (division for access in kernel.accesses for division in access.address.divisions())
+    width = min((division.divisor for division in divisions if division.base.atom == axis), default=1)
+    return [axis.size // width, width] if width % 32 == 0 and axis.size % width == 0 else None

@@ -1,0 +1,93 @@
+"""Schedules for matrix-vector products, which take as long as reading the matrix once.
+
+They come in long chains of a few microseconds each, so the first tile of the matrix is requested before anything else,
+while the kernel that produces the vector is still running.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from hlo.backends.triton.schedule.plain import split_plan
+from hlo.backends.triton.schedule.plan import (
+    LINE_BYTES,
+    SECTOR_BYTES,
+    Plan,
+    Schedule,
+    Stage,
+    Tiler,
+    floor_power,
+    is_costly,
+)
+from hlo.indexing import Var
+from hlo.kernel.analysis.accesses import contiguous_run, matrix_operands, traffic
+from hlo.kernel.analysis.structure import analyse, points, work
+from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
+from hlo.passes.options import Target
+
+_SMALLEST_MATRIX = 1 << 18  # bytes
+_MOST_UNROLLED = 7  # trips; written out, their loads overlap with no gap, which gains llama_decode 2%
+_WORTH_SPLITTING = 1 << 19  # bytes for one CTA
+
+
+def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
+    """The large loads, the axis that they are summed along, and the other one."""
+    if not kernel.axis_ops or not all(isinstance(node, Reduce) for node in kernel.axis_ops):
+        return None
+    main, structure = max(kernel.axis_ops, key=work), analyse(kernel)
+    if structure.sequential != (main.axis,) or not main.axes or not matrix_operands(kernel):
+        return None
+    whole = [access for access in kernel.accesses if access.axes > main.axes]
+    matrices = [access for access in whole if isinstance(access, Load)]
+    if matrices != whole or sum(map(traffic, matrices)) < _SMALLEST_MATRIX:
+        return None
+    vectors = [access for access in kernel.accesses if main.axis in access.axes and access not in whole]
+    own = [axis for axis in structure.parallel if all(axis not in vector.axes for vector in vectors)]
+    costly = sum(is_costly(node) for node in kernel.nodes if main.axis in node.axes)
+    if not own or costly > 1:  # these tiles leave no registers for more
+        return None
+    across = max(own, key=lambda axis: (contiguous_run(matrices[0], axis), axis.size))
+    if all(contiguous_run(matrices[0], axis) == 1 for axis in (main.axis, across)):  # as in a depthwise convolution
+        return None
+    return matrices, main.axis, across
+
+
+def applies(kernel: Kernel) -> bool:
+    return _matrices(kernel) is not None
+
+
+def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
+    """Ways to run the kernel, the likeliest first."""
+    found = _matrices(kernel)
+    assert found
+    matrices, depth, across = found
+    structure, size = analyse(kernel), matrices[0].dtype.itemsize
+    share = floor_power(points(structure.parallel) / (0.9 * target.units))  # with one CTA to a multiprocessor
+    # Each shape is the results for one CTA, its warps, and the elements of the matrices that a thread holds.
+    if contiguous_run(matrices[0], depth) > 1:
+        shapes = [(min(share, 4), 8, 32), (min(share, 8), 8, 64), (min(share, 4), 4, 64)]
+    elif share * size >= LINE_BYTES:
+        width = LINE_BYTES // size
+        shapes = [(width, 16, 64), (width, 8, 64), (width // 2, 8, 32)]
+    else:
+        width = max(share, SECTOR_BYTES // size // (2 if 4 * share * size <= SECTOR_BYTES else 1))
+        shapes = [(width, 16, 64), (width, 8, 64), (2 * width, 16, 64)]
+    early = tuple(load for load in matrices if not any(isinstance(v, Indirect) for v in _variables(load)))
+    for width, warps, per_thread in shapes:
+        tiler = Tiler(kernel, floor_power(per_thread * 32 * warps / len(matrices)))
+        tiler.fill(across, width)
+        tiler.fill(depth)
+        later_trips = -(-depth.size // tiler.chosen[depth]) - 1
+        unrolled = max(later_trips, 1) if later_trips <= _MOST_UNROLLED else 2
+        schedule = Schedule(tiler.blocks(), structure.parallel, warps, unrolled=unrolled, early=early)
+        runs = target.units // schedule.ctas
+        is_long = depth.size * width * size > _WORTH_SPLITTING
+        if runs > 1 and is_long and depth in structure.splittable:
+            length = -(-schedule.count(depth) // runs) * schedule.block(depth)
+            yield split_plan(kernel, depth, length, schedule, target)
+        else:
+            yield Plan((Stage(kernel, schedule),))
+
+
+def _variables(load: Load) -> set[Var]:
+    return {variable for expr in (load.address, *load.guard) for variable in expr.variables}

@@ -1,1 +1,0 @@
-"""What Triton's interpreter needs in order to compute what a GPU would, on checked memory."""

@@ -1,0 +1,119 @@
+"""The process in which Triton compiles: one JSON request a line in, one JSON reply a line out. See `build`.
+
+It runs as a script and imports next to nothing of ours, so that it starts quickly.
+"""
+
+import contextlib
+import io
+import json
+import linecache
+import os
+import re
+import select
+import signal
+import sys
+import tempfile
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.compiler.compiler import ASTSource, make_backend
+
+from hlo.backends.triton.toolchain import hazards, repairs
+
+_IDLE_SECONDS = 30
+
+
+def _define(name: str, source: str) -> Any:
+    filename = f"{name}.py"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)  # Triton reads it back
+    namespace: dict[str, Any] = {"__name__": "kernel"}
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace[name]
+
+
+def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What `triton.compile` does, without its own cache, whose key takes a second to compute in each process."""
+    function = _define(request["name"], request["source"])
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(request["signature"]) if kind.startswith("*")}
+    source = ASTSource(function, dict(zip(function.arg_names, request["signature"], strict=True)), attrs=aligned)
+    target = GPUTarget("cuda", request["sm"], 32)
+    backend = make_backend(target)
+    options = backend.parse_options({**request["options"], "enable_reflect_ftz": False, "sanitize_overflow": False})
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = source.make_ir(
+        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    )
+    metadata = {"target": target, **options.__dict__}
+    outputs: dict[str, Any] = {}
+    for stage, lower in stages.items():
+        module = lower(module, metadata)
+        if stage == "ptx":
+            module = repairs.repair(module, whole_waits=repairs.lacks_a_buffer(outputs["ttgir"]))
+        outputs[stage] = str(module) if stage == "ttgir" else module  # later stages change it in place
+    return outputs, metadata
+
+
+def _compile(request: dict[str, Any]) -> dict[str, Any]:
+    with contextlib.redirect_stdout(io.StringIO()) as log:
+        outputs, metadata = _run_stages(request)
+    if metadata["global_scratch_size"]:
+        raise ValueError("it needs scratch memory of Triton's own; pass descriptors as arguments")
+    if repairs.reads_registers(outputs["ptx"]):
+        faults = hazards.find(hazards.disassemble(outputs["cubin"], triton.knobs.nvidia.nvdisasm.path))
+        if faults:
+            raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{faults[0]}`")
+    return {
+        "name": metadata["name"],
+        "cubin": outputs["cubin"].hex(),
+        "ptx": outputs["ptx"],
+        "threads": 32 * metadata["num_warps"],
+        "shared_bytes": metadata["shared"],
+        "registers": max(map(int, re.findall(r"Used (\d+) registers", log.getvalue()))),
+        "spill_bytes": sum(map(int, re.findall(r"(\d+) bytes spill stores", log.getvalue()))),
+        "tensor_maps": [
+            [TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]], form["elem_size"], form["swizzle"], form["block_size"]]
+            for form in metadata.get("tensordesc_meta") or ()
+        ],
+    }
+
+
+def _describe(error: BaseException) -> str:
+    """Triton wraps the real complaint in one error for each enclosing call."""
+    cause = error.__cause__
+    return f"{type(error).__name__}: {error}" + (f"\n{_describe(cause)}" if cause else "")
+
+
+def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    """What MLIR prints, which can be the whole module, goes into the reply in part and never to the user's terminal."""
+    with tempfile.TemporaryFile("w+", errors="replace") as printed:
+        os.dup2(printed.fileno(), 1)
+        os.dup2(printed.fileno(), 2)
+        try:
+            return _compile(request)
+        except Exception as error:
+            printed.seek(0)
+            return {
+                "error": "\n".join([_describe(error), *(line[:500].rstrip() for line in printed if "error:" in line)])
+            }
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    replies = os.fdopen(os.dup(1), "w")
+    triton.knobs.nvidia.dump_ptxas_log = True
+    triton.knobs.compilation.disable_line_info = True
+    # This pass moves a reduction out of a loop even if the loop combines its results in another way: a sum of maxima.
+    passes.ttgpuir.add_optimize_thread_locality = lambda manager: None
+    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
+        print(json.dumps(_answer(json.loads(line))), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""How JAX runs one of our executables: as one FFI call of the launcher, or else as a call back into Python."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from hlo.backends.compile import host_backend, resolve_backend
+from hlo.backends.diagnostics import saving_reproducer
+from hlo.backends.runtime import launcher
+from hlo.backends.runtime.executable import Executable
+from hlo.errors import UnsupportedError
+from hlo.frontends.jax import private as jax_private
+from hlo.shape import Shape
+
+_NATIVE_BACKEND = {"cuda": "triton", "cpu": "cpu"}
+
+
+def platform_of(context: mlir.LoweringRuleContext) -> str:
+    platforms = context.platforms or context.module_context.platforms
+    if len(platforms) != 1:
+        raise UnsupportedError(f"hlo_jit compiles for one platform at a time, not for {', '.join(platforms)}")
+    return str(platforms[0])
+
+
+def backend_for(backend: str, platform: str) -> str:
+    """The back end that `auto` stands for, where JAX has placed the computation on `platform`."""
+    if backend != "auto":
+        return resolve_backend(backend)
+    if platform not in _NATIVE_BACKEND:
+        raise UnsupportedError(f"hlo_jit runs on NVIDIA GPUs and on CPUs, but JAX placed this call on {platform}")
+    return host_backend() if platform == "cpu" else "triton"
+
+
+def avals_of(shapes: Sequence[Shape]) -> list[Any]:
+    return [jax.core.ShapedArray(shape.dims, shape.dtype.numpy) for shape in shapes]
+
+
+def as_stored(array: Any) -> Any:
+    """An array as an executable sees it."""
+    return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+
+
+def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: Executable) -> Any:
+    """Emit the call. It sees arrays as they lie in memory, so a PRNG key is its words."""
+    parameters, results = map(avals_of, executable.signature)
+    context = context.replace(avals_in=parameters, avals_out=results)
+    program = executable.program
+    if executable.backend == "triton":
+        launcher.gpu_target()  # without a GPU, this says what is missing
+    if program is None or executable.backend != _NATIVE_BACKEND.get(platform_of(context)):
+        return jax_private.lower_host_call(context, executable, operands, has_side_effect=False)
+
+    for shape in (*executable.signature.parameters, *executable.signature.results):
+        if shape.dtype.bits < 8:
+            raise UnsupportedError(
+                f"the {executable.backend} back end cannot take or return {shape.dtype}, which JAX packs; "
+                "convert it to 8 bits outside the function"
+            )
+    original = executable.source.module if executable.source else lambda: executable.module
+    with saving_reproducer(original, executable.backend, executable.options):
+        loaded = launcher.load(program, platform="cpu" if executable.backend == "cpu" else "cuda")
+    context.module_context.add_keepalive(loaded)
+    arena = [jax.core.ShapedArray((program.arena_bytes,), np.dtype(np.uint8))] if program.arena_bytes else []
+    call = jax.ffi.ffi_lowering(loaded.ffi_target, operand_output_aliases=dict(program.aliases))
+    return call(context.replace(avals_out=[*results, *arena]), *operands, **loaded.ffi_attributes)[: len(results)]
+
+
+launch_p = Primitive("hlo_launch")
+launch_p.multiple_results = True
+launch_p.def_abstract_eval(lambda *_, executable: avals_of(executable.signature.results))
+mlir.register_lowering(launch_p, lower_launch, cacheable=False)
+
+
+def _lower_visit(context: mlir.LoweringRuleContext, *operands: Any, visitor: Callable[..., None]) -> Any:
+    def visit(*arrays: Any) -> tuple[()]:
+        visitor(*arrays)
+        return ()
+
+    return jax_private.lower_host_call(context, visit, operands, has_side_effect=True)
+
+
+visit_p = Primitive("hlo_visit")  # shows its operands to a Python function
+visit_p.multiple_results = True
+visit_p.def_abstract_eval(lambda *_, visitor: [])
+mlir.register_lowering(visit_p, _lower_visit, cacheable=False)

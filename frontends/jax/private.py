@@ -1,0 +1,237 @@
+"""Every use of a private JAX name by the front end. All of it holds on JAX 0.10 to 0.12."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.extend
+import numpy as np
+from jax._src import callback, core, dispatch, pjit, sharding_impls, source_info_util
+from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.lax import lax
+from jax._src.lib import _jax, xla_client
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo as stablehlo
+from jax._src.state import discharge
+
+from hlo.frontends.jax.special import narrow_erfc
+
+source_info_util.register_exclusion(f"{Path(__file__).parents[2]}/")  # locations name the user's lines, not ours
+
+NEUTRAL = "neutral"  # a platform that JAX does not know, so that it uses its generic rules whatever the host has
+
+
+def jaxpr_to_hlo(jaxpr: Any, name: str, axis_context: Any = None) -> str:
+    """Unoptimised HLO text with source locations. `axis_context` is that of an enclosing `shard_map`."""
+    overrides: Any = (
+        (pjit.sharding_constraint_p, lambda _, x, **__: [x]),
+        (lax.add_p, partial(_lower_unfolded, "add")),
+        (lax.sub_p, partial(_lower_unfolded, "subtract")),
+        (jax.lax.erfc_p, _lower_erfc),
+    )
+    signature = {"in_avals": jaxpr.in_avals}
+    if jax.__version_info__ >= (0, 11):
+        signature["out_avals"] = jaxpr.out_avals
+    with _jax.TracebackScope():  # hides who called, so that the text depends on the function alone
+        lowered = mlir.lower_jaxpr_to_module(
+            name,
+            jaxpr,
+            num_const_args=0,
+            ordered_effects=[],
+            platforms=(NEUTRAL,),
+            backend=None,
+            axis_context=axis_context or sharding_impls.ShardingContext(1),
+            donated_args=[False] * len(jaxpr.in_avals),
+            lowering_parameters=mlir.LoweringParameters(overrides, hoist_constants_as_args=False),
+            **signature,
+        )
+    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(lowered.module))
+    style = xla_client.hlo.HloPrintOptions.short_parsable()
+    style.print_metadata = True
+    # The conversion gives a transposed result another layout, but JAX's arrays are row-major, which is the default.
+    style.include_layout_in_shapes = False
+    header, body = computation.as_hlo_module().to_string(style).split("\n", 1)
+    return str(header.partition(",")[0]) + "\n" + _UNFOLDED.sub(r" \2(\1)", body)
+
+
+_UNFOLDED = re.compile(r' custom-call\(([^()]*)\), custom_call_target="unfolded (\w+)"')
+
+
+def _lower_unfolded(opcode: str, context: Any, *operands: Any) -> Any:
+    """The conversion to HLO turns `x + 0.0` into `x`, which is wrong at -0.0. So floats cross it as a custom call."""
+    if not jax.dtypes.issubdtype(context.avals_out[0].dtype, np.floating):
+        return mlir._lowerings[context.primitive].rule(context, *operands)
+
+    def disguised(x: Any, y: Any) -> Any:
+        return stablehlo.CustomCallOp([x.type], [x, y], f"unfolded {opcode}").result
+
+    return lax._nary_lower_hlo(disguised, context, *operands)
+
+
+def _lower_erfc(context: Any, x: Any, **params: Any) -> Any:
+    if context.avals_out[0].dtype.itemsize == 2:
+        return mlir.lower_fun(narrow_erfc, multiple_results=False)(context, x)
+    return mlir._lowerings[context.primitive].rule(context, x, **params)
+
+
+def open_trace(traced: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr of a `jax.stages.Traced`, with what it closes over as its first inputs; and those values."""
+    jaxpr, constants = _hoist_constants(traced.jaxpr, {})
+    return jaxpr, [*constants, *traced._consts]
+
+
+def _hoist_constants(jaxpr: Any, done: dict[Any, tuple[Any, list[Any]]]) -> tuple[Any, list[Any]]:
+    """A nested `jax.jit` keeps its own constants, which would otherwise reach us as text."""
+    if jaxpr in done:
+        return done[jaxpr]
+    variables, constants, equations = list(jaxpr.jaxpr.constvars), list(jaxpr.consts), list(jaxpr.eqns)
+    known = dict(zip(map(id, constants), variables))
+    for number, equation in enumerate(equations):
+        if equation.primitive is not pjit.jit_p:
+            continue
+        inner, values = _hoist_constants(equation.params["jaxpr"], done)
+        for value, aval in zip(values, inner.in_avals):
+            if id(value) not in known:
+                variables.append(known.setdefault(id(value), core.Var(aval)))
+                constants.append(value)
+        if values:
+            unset = {"in_shardings": sharding_impls.UNSPECIFIED, "in_layouts": None, "donated_invars": False}
+            params = {key: (unset[key],) * len(values) + tuple(equation.params[key]) for key in unset}
+            operands = [*(known[id(value)] for value in values), *equation.invars]
+            equations[number] = equation.replace(invars=operands, params=equation.params | params | {"jaxpr": inner})
+    done[jaxpr] = jaxpr, []
+    if constants:
+        opened = jaxpr.jaxpr.replace(constvars=[], invars=[*variables, *jaxpr.jaxpr.invars], eqns=equations)
+        done[jaxpr] = jax.extend.core.ClosedJaxpr(opened, ()), constants
+    return done[jaxpr]
+
+
+def live_inputs(traced: Any) -> list[bool]:
+    """Which inputs of `open_trace`'s jaxpr are still operands of a call of it, once `jax.jit` has dropped dead code."""
+    jaxpr, _ = open_trace(traced)
+    if traced._params["keep_unused"]:
+        return [True] * len(jaxpr.in_avals)
+    return list(partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals))[1])
+
+
+def is_staging() -> bool:
+    """Whether a function under `jax.jit` is being traced. `disable_jit` and `jax_debug_nans` just call it."""
+    return not (jax.config.jax_disable_jit or core.trace_state_clean())
+
+
+def new_variable(aval: Any) -> Any:
+    return core.Var(aval)
+
+
+def user_frames(equation: Any) -> Iterator[Any]:
+    """The frames outside JAX that led to an equation, innermost first."""
+    return source_info_util.user_frames(equation.source_info.traceback)
+
+
+def has_generic_lowering(primitive: Any) -> bool:
+    return primitive in mlir._lowerings
+
+
+def lower_inline(context: Any, jaxpr: Any, operands: Sequence[Any], name: str) -> Any:
+    """Lower a jaxpr as part of the module that `context` is building."""
+    return mlir.core_call_lowering(context, *operands, name=name, call_jaxpr=jaxpr)
+
+
+def lower_host_call(
+    context: Any, function: Callable[..., Sequence[Any]], operands: Sequence[Any], has_side_effect: bool
+) -> Any:
+    """Emit a call of `function` on NumPy arrays. `jax.pure_callback` would make JAX arrays, which can deadlock."""
+    results, _, _ = callback.emit_python_callback(
+        context,
+        lambda *arrays: tuple(function(*arrays)),
+        None,
+        list(operands),
+        context.avals_in,
+        context.avals_out,
+        has_side_effect=has_side_effect,
+        returns_token=False,
+        sharding=callback._callback_op_sharding(context.module_context.axis_context, None, context.avals_out),
+    )
+    return results
+
+
+def donated_to(operand: Any) -> int | None:
+    """If an MLIR value is an argument that JAX donates, the number of the result that JAX gives its buffer to."""
+    if not isinstance(operand, ir.BlockArgument):
+        return None
+    attributes: Any = operand.owner.owner.attributes
+    if "arg_attrs" not in attributes:
+        return None
+    own = attributes["arg_attrs"][operand.arg_number]
+    return int(own["tf.aliasing_output"].value) if "tf.aliasing_output" in own else None
+
+
+def is_partitioned_automatically(context: Any) -> bool:
+    """Whether the code being lowered spans several devices and is not inside a `shard_map` over all of them."""
+    axes = context.module_context.axis_context
+    if isinstance(axes, sharding_impls.SPMDAxisContext):
+        return any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    return bool(axes.num_devices > 1)
+
+
+def register_call_rules(primitive: Any) -> None:
+    """Make a primitive with a `call_jaxpr` parameter transform as a call does: into more calls of itself."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    if jax.__version_info__ >= (0, 11):
+        jax.extend.core.register_call_primitive_rules(primitive)
+        return
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *args, call_jaxpr, **_: core.jaxpr_as_fun(call_jaxpr)(*args))
+    primitive.def_effectful_abstract_eval(
+        lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, core.positional_effects(call_jaxpr))
+    )
+    ad.primitive_jvps[primitive] = partial(_jvp_of_call, primitive)
+    ad.fancy_transposes[primitive] = partial(_transpose_of_call, primitive)
+    batching.fancy_primitive_batchers[primitive] = partial(_batch_of_call, primitive)
+    discharge.register_discharge_rule(primitive)(partial(_discharge_of_call, primitive))
+    tables: Any = partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules
+    for rules in tables:
+        rules[primitive] = rules[core.closed_call_p]
+
+
+# The rules below serve JAX 0.10 alone.
+
+
+def _jvp_of_call(primitive: Any, primals: Any, tangents: Any, *, call_jaxpr: Any, **params: Any) -> Any:
+    """Two calls, of which the second is linear, so that reverse mode needs no rule to split them."""
+    live = [type(tangent) is not ad.Zero for tangent in tangents]
+    linearized: Any = ad.linearize_jaxpr(call_jaxpr, live, is_vjp=False)
+    forward, _, live_out, forwarded, linear = linearized
+    outputs = iter(primitive.bind(*primals, call_jaxpr=forward, **params))
+    results = [next(outputs) for _ in call_jaxpr.out_avals]
+    inputs = [*call_jaxpr.consts, *primals]
+    residuals = [next(outputs) if source is None else inputs[source] for source in forwarded]
+    changes = iter(primitive.bind(*residuals, *compress(tangents, live), call_jaxpr=linear, **params))
+    return results, [
+        next(changes) if is_live else ad.Zero(aval.to_tangent_aval())
+        for aval, is_live in zip(call_jaxpr.out_avals, live_out)
+    ]
+
+
+def _transpose_of_call(primitive: Any, cotangents: Any, *args: Any, call_jaxpr: Any, **params: Any) -> None:
+    known, kinds = ad.project_accums(args)
+    inputs, tree = jax.tree.flatten((known, cotangents))
+    transposed, out_tree = pjit._transpose_jaxpr_fancy(call_jaxpr, tree, tuple(map(jax.typeof, inputs)), kinds)
+    for arg, cotangent in zip(args, out_tree.unflatten(primitive.bind(*inputs, call_jaxpr=transposed, **params))):
+        if isinstance(arg, ad.ValAccum):
+            arg.accum(cotangent)
+
+
+def _batch_of_call(primitive: Any, axis: Any, args: Any, dims: Any, *, call_jaxpr: Any, **params: Any) -> Any:
+    batched, out_dims = batching.batch_jaxpr2(call_jaxpr, axis, tuple(dims))
+    return primitive.bind(*args, call_jaxpr=batched, **params), list(out_dims)
+
+
+def _discharge_of_call(primitive: Any, avals: Any, _: Any, *args: Any, call_jaxpr: Any, **params: Any) -> Any:
+    outputs = iter(primitive.bind(*args, call_jaxpr=discharge.discharge_state(call_jaxpr), **params))
+    results = [next(outputs) for _ in call_jaxpr.out_avals]
+    return [next(outputs) if isinstance(aval, jax.ref.AbstractRef) else None for aval in avals], results

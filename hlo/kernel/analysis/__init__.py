@@ -1,0 +1,1 @@
+"""Facts about a kernel, for cost models and schedules."""

@@ -1,0 +1,57 @@
+"""How a kernel's loads and stores touch memory, and which of them feed products."""
+
+from __future__ import annotations
+
+from hlo.dtypes import F32
+from hlo.indexing import Division, Var
+from hlo.kernel.analysis.structure import points
+from hlo.kernel.ir import Compute, Dot, Kernel, Load, Node, Reduce, Store
+
+
+def matrix_operands(kernel: Kernel) -> list[Load]:
+    """The loads that are the matrix of a product, with another matrix or with a vector."""
+    sides: list[Node] = []
+    for node in kernel.axis_ops:
+        if isinstance(node, Dot):
+            sides += node.inputs
+        elif isinstance(node, Reduce) and isinstance(term := node.operands[0], Compute) and term.opcode == "multiply":
+            sides += [a for a, b in (term.operands, term.operands[::-1]) if node.axis in b.axes and b.axes < a.axes]
+    for number, side in enumerate(sides):
+        while isinstance(side, Compute) and side.opcode == "convert":
+            sides[number] = side = side.operands[0]
+    return [side for side in dict.fromkeys(sides) if isinstance(side, Load)]
+
+
+def is_tf32(node: Node) -> bool:
+    """Whether it is a product that reads only the first ten bits of its f32 operands' fractions."""
+    return isinstance(node, Dot) and node.left.dtype is F32 and node.precision == "default"
+
+
+def is_f8(dot: Dot) -> bool:
+    return dot.left.dtype.is_float and dot.left.dtype.bits == 8
+
+
+def only_feeds_tf32(kernel: Kernel, node: Node) -> bool:
+    return all(is_tf32(user) for user in kernel.nodes if node in user.inputs)
+
+
+def contiguous_run(access: Load | Store, axis: Var) -> int:
+    """How many steps of `axis` in a row touch neighbouring elements: 1 if none do."""
+    stride = access.address.stride(axis)
+    if stride is not None:
+        return axis.size if abs(stride) == 1 else 1
+    divisions = [division for division in access.address.divisions() if axis in division.variables]
+    unit = any(
+        abs(c) == 1 and (atom == axis or (atom in divisions and _is_low_digit(atom, axis)))
+        for atom, c in access.address.terms
+    )
+    return min(division.divisor for division in divisions) if unit else 1
+
+
+def _is_low_digit(atom: object, axis: Var) -> bool:
+    return isinstance(atom, Division) and atom.remainder and abs(atom.base.coefficient(axis)) == 1
+
+
+def traffic(access: Load | Store) -> int:
+    """The bytes that an access touches, each counted once."""
+    return min(points(access.axes), access.buffer.size) * access.dtype.itemsize

@@ -1,0 +1,44 @@
+"""Names for kernels that say what they compute. They are made of opcodes alone, never of a module's own text."""
+
+from hlo.ir import Instruction
+from hlo.kernel.analysis.sharing import is_packed, parts
+from hlo.ops import ELEMENTWISE, OPS
+
+_LEADING = (
+    "convolution",
+    "dot",
+    "sort",
+    "scatter",
+    "reduce-window",
+    "reduce",
+    "dynamic-update-slice",
+    "gather",
+    "while",
+)
+_SHORT = {"dot": "matmul", "exponential": "exp", "dynamic-update-slice": "update_slice", "while": "loop"}
+_MOVES = ("transpose", "concatenate", "pad", "reverse", "dynamic-slice", "slice", "iota")
+
+
+def kernel_name(fusion: Instruction) -> str:
+    """Such as `matmul_tanh_add` or `reduce_exp_divide`: its heaviest ops, in the order in which they run."""
+    if is_packed(fusion):
+        return f"packed_{kernel_name(next(parts(fusion))[0])}"
+    body = fusion.attributes["calls"].post_order()
+    if sum(op.opcode == "dot" for op in body) > 1 and (kind := _attention_kind(body)):
+        return kind
+    opcodes = list(dict.fromkeys(op.opcode for op in body))
+    leading = [opcode for opcode in _LEADING if opcode in opcodes][:2]
+    arithmetic = sorted((o for o in opcodes if o in ELEMENTWISE), key=lambda o: (o == "convert", -OPS[o].flops))[:2]
+    words = leading + [opcode for opcode in opcodes if opcode in arithmetic]
+    words = words or [opcode for opcode in _MOVES if opcode in opcodes][:1] or ["copy" if fusion.operands else "fill"]
+    return "_".join([*(_SHORT.get(word, word).replace("-", "_") for word in words), "kernel"])
+
+
+def _attention_kind(body: list[Instruction]) -> str | None:
+    after_dot: set[Instruction] = set()
+    for op in body:
+        if any(operand.opcode == "dot" or operand in after_dot for operand in op.operands):
+            after_dot.add(op)
+    if not any(op.opcode == "dot" for op in after_dot):
+        return None
+    return "attention_kernel" if any(op.opcode == "reduce" for op in after_dot) else "attention_gradient_kernel"

@@ -1,0 +1,158 @@
+"""Facts about a kernel: which axes are parallel or can be split, which sums run online, and how it walks memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hlo.indexing import Var
+from hlo.kernel.ir import AxisOp, Compute, Constant, Dot, Kernel, Node, Reduce, Store
+
+
+@dataclass(frozen=True)
+class Structure:
+    parallel: tuple[Var, ...]  # CTAs may share these out
+    sequential: tuple[Var, ...]  # one CTA covers each of these, in a loop or at once
+    resident: tuple[Var, ...]  # sequential axes that a loop cannot serve, or only by repeating other loops
+    splittable: tuple[Var, ...]  # sequential axes that `transform.split` can make parallel
+
+
+def points(axes: Iterable[Var]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def work(axis_op: AxisOp) -> int:
+    return points(axis_op.axes | {axis_op.axis})
+
+
+def analyse(kernel: Kernel) -> Structure:
+    """An axis is parallel unless it is reduced, or the largest axis op would be repeated along it."""
+    axis_ops = kernel.axis_ops
+    if not axis_ops:
+        return Structure(kernel.axes, (), (), ())
+    bound = {axis_op.axis for axis_op in axis_ops}
+    main = max(axis_ops, key=lambda axis_op: (isinstance(axis_op, Dot), work(axis_op)))
+    parallel = tuple(axis for axis in kernel.axes if axis not in bound and axis in main.axes)
+    sequential = tuple(axis for axis in kernel.axes if axis not in parallel)
+    crossings = {(axis_op.axis, free) for axis_op in axis_ops for free in axis_op.axes}
+    resident = {axis_op.axis for axis_op in axis_ops if axis_op.keeps_axis}
+    for number, a in enumerate(sequential):
+        for b in sequential[:number]:
+            if (a, b) in crossings and (b, a) in crossings:
+                resident.add(min(a, b, key=lambda axis: axis.size))
+    candidates = [] if kernel.split else [axis for axis in sequential if axis in bound and axis not in resident]
+    splittable = tuple(axis for axis in candidates if _can_split(kernel, axis))
+    return Structure(parallel, sequential, tuple(axis for axis in sequential if axis in resident), splittable)
+
+
+def outer_sum(main: AxisOp, structure: Structure) -> Var | None:
+    """The longest axis along which the results of `main` are reduced in turn, if a split can share it out."""
+    return max((axis for axis in structure.splittable if axis in main.axes), key=lambda axis: axis.size, default=None)
+
+
+def mostly_stores(kernel: Kernel) -> bool:
+    """Whether it writes far more than it reduces. A schedule follows the reductions, and would leave that to few."""
+    return max(points(store.axes) for store in kernel.stores) > 16 * max(map(work, kernel.axis_ops))
+
+
+def own_axes(kernel: Kernel, dot: Dot) -> tuple[Var, Var]:
+    """The axis of each side that its tile runs along."""
+    left, right = (
+        [a for a in kernel.axes if a in x.axes and a not in y.axes] for x, y in (dot.inputs, dot.inputs[::-1])
+    )
+    return max(left, key=lambda axis: axis.size), max(right, key=lambda axis: axis.size)
+
+
+def separable_axes(kernel: Kernel) -> list[Var]:
+    """The parallel axes along which CTAs would repeat only a small part of the axis ops' work."""
+    heaviest = max(map(work, kernel.axis_ops), default=0)
+    return [
+        axis
+        for axis in analyse(kernel).parallel
+        if 16 * sum(work(axis_op) for axis_op in kernel.axis_ops if axis not in axis_op.axes) <= heaviest
+    ]
+
+
+def downstream(kernel: Kernel, sources: Iterable[Node]) -> set[Node]:
+    """The nodes that read one of `sources`, however indirectly."""
+    sources, found = set(sources), set[Node]()
+    for node in kernel.nodes:
+        if any(source in found or source in sources for source in node.inputs):
+            found.add(node)
+    return found
+
+
+def is_simple_along(kernel: Kernel, axis: Var) -> bool:
+    """Whether its reductions each have one plain combiner, and wait for no other along it."""
+    along = [node for node in kernel.axis_ops if node.axis == axis]
+    later = downstream(kernel, along)
+    return all(isinstance(node, Reduce) and isinstance(node.combiner, str) and node not in later for node in along)
+
+
+def _can_split(kernel: Kernel, axis: Var) -> bool:
+    """Whether nothing goes back along the axis once it has been reduced."""
+    along = [axis_op for axis_op in kernel.axis_ops if axis_op.axis == axis]
+    if not all(isinstance(axis_op, (Reduce, Dot)) for axis_op in along):
+        return False
+    online = online_sums(kernel)
+    for source in along:
+        for node in downstream(kernel, [source]):
+            returns = (node in along and online.get(node) is not source) or (
+                isinstance(node, Store) and axis in node.axes
+            )
+            if returns:
+                return False
+    return True
+
+
+def online_sums(kernel: Kernel) -> dict[Node, Reduce]:
+    """The sums of `exp(x - max(x)) * w`, each with its maximum.
+
+    Such a sum can share a loop with the maximum, if it is rescaled whenever the running maximum grows.
+    """
+    sums: dict[Node, Reduce] = {}
+    for row_max in kernel.axis_ops:
+        if not (isinstance(row_max, Reduce) and row_max.combiner == "maximum" and row_max.dtype.is_float):
+            continue
+        weight = exponential_of(kernel, row_max)
+        if weight is None:
+            continue
+        tainted, linear = downstream(kernel, [row_max]) | {row_max}, {weight}
+        for node in kernel.nodes:
+            if node in tainted and _is_linear(node, linear, tainted):
+                if isinstance(node, AxisOp):
+                    sums |= {node: row_max} if node.axis == row_max.axis and row_max.axes <= node.axes else {}
+                else:
+                    linear.add(node)
+    return sums
+
+
+def exponential_of(kernel: Kernel, row_max: Reduce) -> Node | None:
+    """The node `exp(x - row_max)` or `exp2(x - row_max)`, where `row_max` is the maximum of `x`."""
+    for node in kernel.nodes:
+        if isinstance(node, Compute) and node.opcode in ("exponential", "exp2"):
+            (shifted,) = node.operands
+            if isinstance(shifted, Compute) and (shifted.opcode, shifted.operands) == (
+                "subtract",
+                (*row_max.operands, row_max),
+            ):
+                return node
+    return None
+
+
+def _is_linear(node: Node, linear: set[Node], tainted: set[Node]) -> bool:
+    """Whether scaling the `linear` nodes scales this one."""
+    if isinstance(node, Dot) or (isinstance(node, Compute) and node.opcode == "multiply"):
+        a, b = node.inputs
+        return (a in linear and b not in tainted) or (b in linear and a not in tainted)
+    if isinstance(node, Reduce):
+        return node.combiner == "add" and node.operands[0] in linear
+    if not isinstance(node, Compute) or not node.dtype.is_float:
+        return False
+    first, *others = node.operands
+    if node.opcode == "select":
+        return first not in tainted and all(
+            side in linear or (isinstance(side, Constant) and side.value == 0) for side in others
+        )
+    return node.opcode in ("convert", "negate", "divide") and first in linear and tainted.isdisjoint(others)

@@ -1,0 +1,1 @@
+"""Lowering: from a group of HLO instructions to the kernel IR."""

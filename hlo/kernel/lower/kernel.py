@@ -1,0 +1,108 @@
+"""Turns a region of HLO into a kernel, by carrying indices from its roots to its leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Any, TypeVar
+
+from hlo.indexing import Index, address
+from hlo.ir import Instruction
+from hlo.kernel.ir import Buffer, Constant, Guard, Kernel, Node, Refusal, Results, Store
+from hlo.kernel.lower import arithmetic, joins, ordered, products, reductions, updates, views
+from hlo.kernel.lower.place import place, written
+from hlo.kernel.lower.region import Lowering, Region, Request, Rule, Steps, region_of
+
+T = TypeVar("T")
+
+
+def _element(lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:
+    results = yield Request(op.operands[0], index, guard)
+    assert isinstance(results, Results)
+    return results.values[int(op.attributes["index"])]
+
+
+RULES: dict[str, Rule] = {
+    **views.RULES,
+    **arithmetic.RULES,
+    **reductions.RULES,
+    **ordered.RULES,
+    **products.RULES,
+    "get-tuple-element": _element,
+}
+
+
+def lower_fusion(fusion: Instruction, *, strict: bool = False) -> Kernel:
+    return lower(region_of(fusion, strict=strict))
+
+
+def lower(region: Region, *, budget: int | None = None) -> Kernel:
+    """The region's kernel. Raises `Refusal` if it has none, or if it takes more than `budget` steps to make."""
+    lowering, rule = (Lowering(region), joins.stores) if joins.is_even_join(region) else (place(region), _stores)
+    stores = Driver(lowering, budget).run(rule(lowering))
+    return Kernel.over(lowering.axes, stores)
+
+
+def _stores(lowering: Lowering) -> updates.Stores:
+    region, stores = lowering.region, []
+    outputs = [
+        (Buffer("result", number, shape.dtype, shape.size), shape) for number, shape in enumerate(region.results)
+    ]
+    updated: dict[Instruction, dict[int, Any]] = {}
+    for root, (buffer, shape) in zip(region.roots, outputs, strict=True):
+        if update := updates.update_of(root):
+            updated.setdefault(update[0], {})[update[1]] = buffer, shape
+            continue
+        index = lowering.homes[root]
+        value = yield Request(root, index, ())
+        stores.append(lowering.graph.make(Store, buffer.dtype, buffer, address(index, shape.strides), (), value, None))
+    for op, targets in updated.items():
+        rule = updates.scatter if op.opcode == "scatter" else updates.update_slice
+        stores += yield from rule(lowering, op, lowering.homes[written(op)], [targets[n] for n in sorted(targets)])
+    return stores
+
+
+class Driver:
+    """Answers the rules' requests from a stack, and each of them once."""
+
+    def __init__(self, lowering: Lowering, budget: int | None) -> None:
+        self.lowering, self.budget = lowering, budget
+        self.answers: dict[Request, Node] = {}
+        self.numbers = {instruction: number for number, instruction in enumerate(lowering.region.inputs)}
+
+    def run(self, steps: Generator[Request, Node, T]) -> T:
+        stack: list[tuple[Request | None, Generator[Request, Any, Any]]] = [(None, steps)]
+        answer: Any = None
+        while stack:
+            asked, rule = stack[-1]
+            try:
+                request = rule.send(answer)
+            except StopIteration as finished:
+                answer = finished.value
+                stack.pop()
+                if asked is not None:
+                    self.answers[asked] = answer
+                continue
+            answer = self.answers.get(request) or self.leaf(*request)
+            if answer is None:
+                stack.append((request, self.rule(request.instruction)(self.lowering, *request)))
+        result: T = answer
+        return result
+
+    def rule(self, op: Instruction) -> Rule:
+        if self.budget is not None and len(self.answers) > self.budget:
+            raise Refusal("it would compute too many copies of the same values")
+        if op.opcode not in RULES:
+            raise Refusal(f"a kernel cannot read from {op.describe()}")
+        return RULES[op.opcode]
+
+    def leaf(self, op: Instruction, index: Index, guard: Guard) -> Node | None:
+        graph = self.lowering.graph
+        if op in self.numbers:
+            shape = self.lowering.region.inputs[op]
+            buffer = Buffer("operand", self.numbers[op], shape.dtype, shape.size)
+            return graph.load(buffer, address(index, shape.strides), guard)
+        if op.opcode == "iota":
+            return graph.index_value(index[op.attributes["iota_dimension"]], op.dtype)
+        if op.opcode == "constant" and op.shape.size == 1:
+            return graph.make(Constant, op.dtype, op.attributes["literal"].value.tobytes())
+        return None
