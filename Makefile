@@ -15,7 +15,7 @@ endif
 RUN := $(if $(VENV),$(VENV)/bin/python,$(PYTHON))
 PYTEST := $(RUN) -m pytest -q --numprocesses=auto --maxprocesses=8 --dist=worksteal
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow lint install real
 
 demo: install
 	$(RUN) examples/demo.py
@@ -33,6 +33,11 @@ lint: install
 	PYTHONPATH=. $(if $(VENV),$(VENV)/bin/)lint-imports
 
 install: $(INSTALLED)
+
+# What `python -m bench @real` needs. The pinned packages go in a folder apart, which only the bench puts on its path.
+real: install
+	$(RUN) -m pip install --quiet --editable '.[real]'
+	$(RUN) -m pip install --quiet --no-deps --upgrade --target .real --requirement bench/real/packages.txt
 
 # uv saves two minutes, but only pip reads a mirror from pip's own settings.
 $(VENV)/.installed: pyproject.toml

@@ -24,9 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     sets = ", ".join(f"@{name}" for name in suite.SETS)
     add("names", nargs="*", default=["suite"], help=f"workloads, or the sets {sets} (default: @suite, the 24)")
     add("--jobs", type=int, default=1, help="workloads to compile at once, which inflates their compile times")
-    add(
-        "--patience", type=float, default=3600, metavar="SECONDS", help="give up on a workload that compiles for longer"
-    )
+    add("--patience", type=float, default=600, metavar="SECONDS", help="the limit for each workload")
     add("--small", action="store_true", help="sizes that a CPU checks in seconds")
     add("--no-peers", action="store_true", help="time hlo_jit alone")
     add("--no-check", action="store_true", help="skip the check of accuracy")
@@ -35,6 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--torch", nargs="*", choices=modes, help="time PyTorch too, in these modes (default: eager and default)")
     add("--profile", action="store_true", help="list the time of each kernel")
     add("--cold", action="store_true", help="compile from an empty cache, then start again from the warm one")
+    add("--warm", action="store_true", help="let @real and @cliffs use the disk cache, as the other sets do")
+    add("--hlo", type=Path, metavar="FOLDER", help="write the optimised modules here")
     add("--json", type=Path, metavar="FILE", help="write the rows here too")
     add("--backend", choices=BACKENDS, default="auto")
     add("--mode", choices=get_args(Mode), default="default")
@@ -74,6 +74,8 @@ def main() -> int:
         torch_modes=() if given.torch is None else tuple(given.torch or ("eager", "default")),
         profile=given.profile,
         overlap=given.jobs > 1,
+        warm=given.warm or given.cold,
+        hlo_folder=given.hlo,
     )
     print(table.header(), flush=True)
     rows = []

@@ -8,18 +8,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bench import extra, workloads
+from bench import extra, real, workloads
 from bench.workloads import Workload
 
 # XLA can take minutes to tune products at full precision, and the reference runs only once.
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
-def compiler_of_reference(name: str, workload: Workload) -> tuple[Callable[[], Callable[..., Any]], Any]:
+def compiler_of_reference(name: str, full: bool, workload: Workload) -> tuple[Callable[[], Callable[..., Any]], Any]:
     """Traces now, as the reference changes globals while it is traced. Also gives the shapes of its result."""
     if name in extra.EXACT:
         return lambda: extra.EXACT[name], jax.eval_shape(workload.fn, *workload.args)
-    lowered = jax.jit(lambda *args: workloads.exact_result(replace(workload, args=args))).lower(*workload.args)
+    if name in real.WORKLOADS:
+        lowered = real.trace_exactly(name, full, workload).lower()
+    else:
+        lowered = jax.jit(lambda *args: workloads.exact_result(replace(workload, args=args))).lower(*workload.args)
     return partial(lowered.compile, _UNTUNED), lowered.out_info
 
 

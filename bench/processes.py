@@ -12,11 +12,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from bench import suite
 from bench.trial import Plan, Row, Trial
 
 
 def run(names: Sequence[str], plan: Plan, jobs: int, patience: float) -> Iterator[Row]:
-    """Prepare `jobs` workloads at once, for at most `patience` seconds. Then measure them while the others wait.
+    """Prepare `jobs` workloads at once, then measure each while the others wait. A step may take `patience` seconds.
 
     None ends before all are measured: for a while after a process has gone, the driver slows the others' calls.
     """
@@ -29,7 +30,7 @@ def run(names: Sequence[str], plan: Plan, jobs: int, patience: float) -> Iterato
             failures = [worker.prepared(deadline) for worker in workers]
             for worker, failure in zip(workers, failures):
                 with lock:
-                    row = failure or worker.measure()
+                    row = failure or worker.measure(patience)
                 yield row
         finally:
             for worker in workers:
@@ -41,7 +42,9 @@ class _Worker:
         context = multiprocessing.get_context("spawn")
         self._name = name
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(name, plan, theirs))
+        self._cache = tempfile.TemporaryDirectory(prefix="hlo-bench-", ignore_cleanup_errors=True)
+        cache = self._cache.name if name in suite.FIRST_CALLS and not plan.warm else None
+        self._process = context.Process(target=_work, args=(name, plan, cache, theirs))
         self._process.start()
         theirs.close()
 
@@ -60,8 +63,11 @@ class _Worker:
             return Row(self._name, failure=f"the process died with status {self._process.exitcode}")
         return row
 
-    def measure(self) -> Row:
+    def measure(self, patience: float) -> Row:
         self._pipe.send(None)
+        if not self._pipe.poll(patience):
+            self.stop()
+            return Row(self._name, failure="it was still running when --patience ran out")
         row = self._receive()
         assert row is not None
         return row
@@ -69,10 +75,13 @@ class _Worker:
     def stop(self) -> None:
         self._process.kill()  # an orderly exit from CUDA takes seconds
         self._process.join()
+        self._cache.cleanup()
 
 
-def _work(name: str, plan: Plan, pipe: Connection) -> None:
+def _work(name: str, plan: Plan, cache: str | None, pipe: Connection) -> None:
     """Sends None when it is prepared and waits for its turn; then sends its row."""
+    if cache:
+        os.environ["HLO_CACHE_DIR"] = cache
     try:
         trial = Trial(name, plan)
         trial.prepare()

@@ -1,17 +1,29 @@
 """Which workloads there are, and what each has to reach."""
 
 import csv
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from bench import everyday, extra, networks, workloads
+from bench import cliffs, everyday, extra, networks, real, workloads
 from bench.workloads import Workload
 from hlo.passes.options import H100
 
+
+def _cliff(name: str, full: bool) -> Workload:
+    fn, args = cliffs.PROGRAMS[name](full)
+    return Workload(fn, jax.device_put(args))
+
+
 BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS
+# These are judged by their first call too, so they start from an empty cache.
+FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
+FIRST_CALLS |= real.WORKLOADS
+EVERY = BUILDERS | FIRST_CALLS
 
 SETS = {
     **{
@@ -22,6 +34,10 @@ SETS = {
     "extra": list(extra.WORKLOADS),
     "everyday": list(everyday.WORKLOADS),
     "networks": list(networks.WORKLOADS),
+    "real": list(real.WORKLOADS),
+    "real_ml": list(real.ml.PROGRAMS),
+    "real_science": list(real.science.PROGRAMS),
+    "cliffs": list(cliffs.PROGRAMS),
     "all": list(BUILDERS),
     "cpu": [
         *("activation_chain", "gelu_dropout_residual", "softmax", "layer_norm_grad", "adamw_update", "matmul"),
@@ -45,9 +61,9 @@ def resolve(words: list[str]) -> list[str]:
     """The workloads that some names stand for. A set of workloads is written `@name` where a workload has its name."""
     names: list[str] = []
     for word in words:
-        if word not in BUILDERS and word.removeprefix("@") not in SETS:
-            raise ValueError(f"no workload or set {word!r}. Sets: {', '.join(SETS)}. Workloads: {', '.join(BUILDERS)}")
-        names += [word] if word in BUILDERS else SETS[word.removeprefix("@")]
+        if word not in EVERY and word.removeprefix("@") not in SETS:
+            raise ValueError(f"no workload or set {word!r}. Sets: {', '.join(SETS)}. Workloads: {', '.join(EVERY)}")
+        names += [word] if word in EVERY else SETS[word.removeprefix("@")]
     return list(dict.fromkeys(names))
 
 
@@ -69,10 +85,17 @@ def goal(name: str, workload: Workload, result: Any, on_gpu: bool) -> Goal:
         return Goal(_CALL_TARGET)
     if not on_gpu:
         return Goal(_CPU_TARGET)
-    with Path(__file__).with_name("targets.tsv").open(newline="") as file:
+    with Path(__file__).parent.joinpath("real" * (name in real.WORKLOADS), "targets.tsv").open(newline="") as file:
         for row in csv.DictReader(file, delimiter="\t"):
             if row["name"] == name:
-                floor = None if row["floor_us"] == "-" else float(row["floor_us"])
-                return Goal(float(row["target_speedup"]), floor, float(row["jax_jit_us"]))
+                floor, recorded = (
+                    None if row.get(key, "-") == "-" else float(row[key]) for key in ("floor_us", "jax_jit_us")
+                )
+                return Goal(float(row["target_speedup"]), floor, recorded)
     moved = sum(leaf.nbytes for leaf in jax.tree.leaves((workload.args, result[1:] if workload.carries else result)))
     return Goal(1.0, 1e6 * max(moved / H100.bytes_per_second, workload.flops / _PEAK_FLOPS))
+
+
+def first_call_limit(jax_seconds: float, on_gpu: bool) -> float:
+    """The most seconds that our first call may take, given those of `jax.jit`'s."""
+    return max(1.5 * jax_seconds, jax_seconds + 10) if on_gpu else 2 * jax_seconds + 4

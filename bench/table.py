@@ -8,7 +8,7 @@ from bench.trial import JAX, OURS, Row
 
 _KERNELS_SHOWN = 25
 _COLUMNS = {
-    "workload": -26,
+    "workload": -32,
     "us": 10,
     "jax.jit us": 11,
     "speed-up": 9,
@@ -38,7 +38,7 @@ def header() -> str:
 
 def render(row: Row) -> str:
     if row.failure:
-        return f"{row.name:26}FAILED: {row.failure}"
+        return f"{row.name:32}FAILED: {row.failure}"
     cells = [
         row.name,
         *(_number(row.times_us.get(who), ".1f") for who in (OURS, JAX)),
@@ -53,6 +53,10 @@ def render(row: Row) -> str:
     notes = [f"{who} {us:.1f} us" for who, us in row.times_us.items() if who not in (OURS, JAX)]
     if "warm" in row.compile_seconds:
         notes.append(f"warm start {row.compile_seconds['warm']:.1f} s")
+    if row.hosted:
+        notes.append(f"hosts {' '.join(row.hosted)}")
+    if _is_slow_to_compile(row):
+        notes.insert(0, "slow first call")
     if row.accurate is False:
         notes.insert(0, "INACCURATE")
     elif _misses_target(row):
@@ -62,6 +66,10 @@ def render(row: Row) -> str:
 
 def _misses_target(row: Row) -> bool:
     return row.speedup is not None and row.target is not None and row.speedup < row.target
+
+
+def _is_slow_to_compile(row: Row) -> bool:
+    return row.compile_limit is not None and row.compile_seconds[OURS] > row.compile_limit
 
 
 def _profile(row: Row) -> list[str]:
@@ -84,6 +92,9 @@ def summary(rows: Sequence[Row]) -> str:
         mean = statistics.geometric_mean(counted)
         parts.append(f"geometric mean speed-up {mean:.2f} over {len(counted)} of {len(rows)}, least {min(counted):.2f}")
     parts.append(f"{sum(map(_misses_target, rows))} below target")
+    if ratios := [row.compile_seconds[OURS] / row.compile_seconds[JAX] for row in rows if row.compile_limit]:
+        mean, slow = statistics.geometric_mean(ratios), sum(map(_is_slow_to_compile, rows))
+        parts.append(f"first calls take {mean:.2f} times jax.jit's, at most {max(ratios):.2f}, and {slow} are too slow")
     if any(row.speedup_is_from_record for row in rows):
         parts.append("~ is against the time of jax.jit that targets.tsv records for an H100")
     if any(row.accurate is None and not row.failure for row in rows):

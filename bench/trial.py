@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,9 +14,8 @@ import jax.numpy as jnp
 from bench import accuracy, extra, suite, workloads
 from bench.timing import SLOW_SECONDS, Contender, microseconds
 from hlo import hlo_jit
-from hlo.backends.runtime import launcher
-from hlo.backends.runtime.executable import to_physical
 from hlo.backends.runtime.program import launches
+from hlo.frontends.report.analysis import Analysis
 
 OURS, JAX = "hlo_jit", "jax.jit"
 
@@ -29,7 +30,9 @@ class Plan:
     check: bool
     torch_modes: tuple[str, ...]
     profile: bool
-    overlap: bool  # compile the peers while we compile
+    overlap: bool  # compile the peers while we compile, unless first calls are what is judged
+    warm: bool = False  # use the disk cache even where first calls are what is judged
+    hlo_folder: Path | None = None  # for the optimised modules
 
 
 @dataclass
@@ -40,7 +43,9 @@ class Row:
     times_us: dict[str, float] = field(default_factory=dict)
     errors: dict[str, float] = field(default_factory=dict)
     accurate: bool | None = None
-    compile_seconds: dict[str, float] = field(default_factory=dict)
+    compile_seconds: dict[str, float] = field(default_factory=dict)  # of the first call, with tracing
+    compile_limit: float | None = None
+    hosted: list[str] = field(default_factory=list)
     temp_bytes: dict[str, int] = field(default_factory=dict)
     kernels: int | None = None
     speedup: float | None = None
@@ -54,37 +59,61 @@ class Row:
 class Trial:
     def __init__(self, name: str, plan: Plan) -> None:
         self._plan = plan
-        self._workload = workload = suite.BUILDERS[name](not plan.small)
+        self._workload = workload = suite.EVERY[name](not plan.small)
         self._on_gpu = jax.default_backend() == "gpu"
         donated = (0,) if workload.carries else ()
         self._functions: dict[str, Any] = {OURS: hlo_jit(workload.fn, donate_argnums=donated, **plan.options)}
         if plan.peers or plan.check:
-            # A function of its own, so that neither side finds the other's trace in JAX's cache.
-            self._functions[JAX] = jax.jit(lambda *args: workload.fn(*args), donate_argnums=donated)
+            self._functions[JAX] = jax.jit(workload.fn, donate_argnums=donated)
         if plan.peers and self._on_gpu and name in extra.CUDNN_PEERS:
             self._functions["cudnn"] = jax.jit(extra.CUDNN_PEERS[name])
         self._torch: dict[str, Contender] = {}
         self._row = Row(name, device=jax.devices()[0].device_kind)
 
     def prepare(self) -> None:
-        row, args = self._row, self._fresh_arguments()
+        row, plan = self._row, self._plan
+        began = time.perf_counter()
+        jax.jit(self._workload.fn).trace(*self._workload.args)  # JAX keeps the trace, so each side is charged for it
+        self._tracing = time.perf_counter() - began
         with ThreadPoolExecutor() as pool:
-            start = pool.submit if self._plan.overlap else lambda task: _finished(pool.submit(task))
-            tasks = [start(self._peer_compiler(name)) for name in self._functions if name != OURS]
-            if self._plan.check:
-                tasks += map(start, self._check_compilers())
-            began = time.perf_counter()
-            jax.block_until_ready(self._functions[OURS](*args))
-            row.compile_seconds[OURS] = time.perf_counter() - began
+            overlaps = plan.overlap and row.name not in suite.FIRST_CALLS
+            start = pool.submit if overlaps else lambda task: _finished(pool.submit(task))
+            # The reference changes globals while it is traced, so that is done before any thread starts.
+            tasks = list(map(start, self._check_compilers())) if plan.check and overlaps else []
+            tasks += [start(partial(self._compile_peer, name)) for name in self._functions if name != OURS]
+            self._first_call(OURS)
+            if plan.check and not overlaps:
+                tasks += map(pool.submit, self._check_compilers())
+            self._survey()
             for task in tasks:
                 task.result()
+        if row.name in suite.FIRST_CALLS and JAX in row.compile_seconds:
+            row.compile_limit = suite.first_call_limit(row.compile_seconds[JAX], self._on_gpu)
+        if plan.torch_modes:
+            self._torch = _torch_contenders(row.name, plan.torch_modes)
 
-        (part,) = self._functions[OURS].lower(*self._workload.args).survey().parts
-        self._executable = part.compile()
-        if program := self._executable.program:
-            row.kernels, row.temp_bytes[OURS] = sum(1 for _ in launches(program.steps)), program.arena_bytes
-        if self._plan.torch_modes:
-            self._torch = _torch_contenders(row.name, self._plan.torch_modes)
+    def _first_call(self, name: str) -> None:
+        args, began = self._fresh_arguments(), time.perf_counter()
+        jax.block_until_ready(self._functions[name](*args))
+        self._row.compile_seconds[name] = self._tracing + time.perf_counter() - began
+
+    def _compile_peer(self, name: str) -> None:
+        self._first_call(name)
+        compiled = self._functions[name].lower(*self._workload.args).compile()  # from JAX's cache
+        self._row.temp_bytes[name] = compiled.memory_analysis().temp_size_in_bytes
+
+    def _survey(self) -> None:
+        row, survey = self._row, self._functions[OURS].lower(*self._workload.args).survey()
+        self._executables = [part.compile() for part in survey.parts]
+        self._is_whole = survey.is_whole
+        row.hosted = sorted({op.name for op in survey.hosted})
+        if programs := [executable.program for executable in self._executables if executable.program]:
+            row.kernels = sum(1 for program in programs for _ in launches(program.steps))
+            row.temp_bytes[OURS] = max(program.arena_bytes for program in programs)
+        if folder := self._plan.hlo_folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            for number, executable in enumerate(self._executables):
+                (folder / f"{row.name}-{number}.hlo").write_text(executable.text, "utf-8")
 
     def measure(self) -> Row:
         row, plan = self._row, self._plan
@@ -111,22 +140,8 @@ class Trial:
             self._profile()
         return row
 
-    def _peer_compiler(self, name: str) -> Callable[[], None]:
-        """Traces now, as the reference changes globals while it is traced. The rest may run in a thread."""
-        began = time.perf_counter()
-        lowered = self._functions[name].lower(*self._workload.args)
-        tracing = time.perf_counter() - began
-
-        def compile_peer() -> None:
-            began = time.perf_counter()
-            compiled = lowered.compile()
-            self._row.compile_seconds[name] = tracing + time.perf_counter() - began
-            self._row.temp_bytes[name] = compiled.memory_analysis().temp_size_in_bytes
-
-        return compile_peer
-
     def _check_compilers(self) -> list[Callable[[], Any]]:
-        compile_reference, exact = accuracy.compiler_of_reference(self._row.name, self._workload)
+        compile_reference, exact = accuracy.compiler_of_reference(self._row.name, not self._plan.small, self._workload)
         result = self._functions[JAX].eval_shape(*self._workload.args)
         return [
             lambda: setattr(self, "_reference", compile_reference()),
@@ -154,16 +169,20 @@ class Trial:
         return Contender(step, jax.block_until_ready)
 
     def _profile(self) -> None:
-        executable = self._executable
-        if executable.program is None:
-            raise ValueError(f"the {executable.backend} back end has no kernels to profile")
-        inputs = self._functions[OURS].lower(*self._workload.args).inputs()
-        arrays = [to_physical(*pair) for pair in zip(inputs, executable.signature.parameters, strict=True)]
-        profile = launcher.profile(executable.program, arrays)
-        self._row.device_us = 1e6 * profile.seconds
+        if not self._is_whole:
+            return  # the inputs of its parts are not known
+        analysis = Analysis(self._executables[0], list)
+        analysis.profile(self._functions[OURS].lower(*self._workload.args).inputs())
+        self._row.device_us = 1e6 * (analysis.seconds or 0)
         self._row.profile = [
-            {"name": kernel.name, "instruction": kernel.instruction, "us": 1e6 * kernel.seconds, "calls": kernel.calls}
-            for kernel in profile.kernels
+            {
+                "name": kernel.name,
+                "instruction": fusion.name,
+                "us": 1e6 * (kernel.seconds or 0) * kernel.calls,
+                "roofline_us": 1e6 * kernel.floor_seconds * kernel.calls,
+                "calls": kernel.calls,
+            }
+            for kernel, fusion in zip(analysis.kernels, analysis.fusions, strict=True)
         ]
 
 

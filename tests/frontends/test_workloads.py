@@ -57,3 +57,14 @@ def test_the_bench_prints_and_records_a_row(tmp_path):
     assert (row["accurate"], row["kernels"], len(row["profile"])) == (True, 1, 1)
     assert row["speedup"] == row["times_us"]["jax.jit"] / row["times_us"]["hlo_jit"]
     assert row["profile"][0]["name"] in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sparse_pagerank", "equinox_autoencoder_f32", "diffrax_neural_ode"])
+def test_real_programs_are_accurate_at_small_size(name, tmp_path):
+    """Each in its own process, as the bench runs them. These need only what the `dev` extra installs."""
+    printed = output_of(python("-m", "bench", "--small", "--warm", f"--json={tmp_path}/rows.json", name))
+    (row,) = json.loads((tmp_path / "rows.json").read_text())
+    assert row["accurate"] is True
+    assert set(row["compile_seconds"]) == {"hlo_jit", "jax.jit"}
+    assert "first calls take" in printed
