@@ -266,11 +266,17 @@ class DeviceState {
     loaded_.reset();  // unloading a module waits for the kernels that are still queued
   }
 
+  void initialize(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    CurrentContext current(context);
+    load(description, context, slots, stream);
+    if (!description.direct) instance_for(slots);
+  }
+
   void run(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
     std::lock_guard<std::mutex> lock(mutex_);
     CurrentContext current(context);
-    if (!loaded_) loaded_ = std::make_unique<Loaded>(description, context, stream);
-    slots.push_back(loaded_->constants.data());
+    load(description, context, slots, stream);
     if (description.direct) {
       for (const Node& node : description.main.nodes) loaded_->launch(node, slots, stream);
     } else {
@@ -279,6 +285,11 @@ class DeviceState {
   }
 
  private:
+  void load(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
+    if (!loaded_) loaded_ = std::make_unique<Loaded>(description, context, stream);
+    slots.push_back(loaded_->constants.data());
+  }
+
   Instance& instance_for(const Slots& slots) {
     auto found = instances_.begin();
     while (found != instances_.end() && !found->is_for(slots)) ++found;
@@ -310,13 +321,23 @@ class CudaProgram : public Program {
  public:
   explicit CudaProgram(Reader& in) : Program(in), description_(in) {}
 
+  void initialize(Slots& slots, void* stream) override {
+    CUcontext context = context_of(stream);
+    state_for(context).initialize(description_, context, slots, static_cast<CUstream>(stream));
+  }
+
   void run(Slots& slots, void* stream) override {
-    CUcontext context;
-    CUDA(cuStreamGetCtx, static_cast<CUstream>(stream), &context);
+    CUcontext context = context_of(stream);
     state_for(context).run(description_, context, slots, static_cast<CUstream>(stream));
   }
 
  private:
+  static CUcontext context_of(void* stream) {
+    CUcontext context;
+    CUDA(cuStreamGetCtx, static_cast<CUstream>(stream), &context);
+    return context;
+  }
+
   DeviceState& state_for(CUcontext context) {
     std::lock_guard<std::mutex> lock(mutex_);
     return devices_[context];

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 
 from hlo.errors import InternalError, OutOfMemoryError, SetupError
 from hlo.passes.options import H100, Target
@@ -32,7 +32,14 @@ class Device:
     name: str
     target: Target
     driver_version: int
-    context: int  # the primary one, which JAX uses too
+    handle: int
+
+    @cached_property
+    def context(self) -> int:
+        """The primary one, which JAX uses too. It takes memory, so a GPU that is only asked about gets none."""
+        context = c_void_p()
+        call("cuDevicePrimaryCtxRetain", byref(context), self.handle)
+        return context.value or 0
 
     @contextmanager
     def stream(self) -> Iterator[c_void_p]:
@@ -98,9 +105,7 @@ def get_device(ordinal: int) -> Device:
     )
     if target.architecture < _OLDEST_ARCHITECTURE:
         raise SetupError(f"the {name.value.decode()} is too old: kernels need compute capability 8.0. {_USE_THE_CPU}")
-    context = c_void_p()
-    call("cuDevicePrimaryCtxRetain", byref(context), handle)
-    return Device(name.value.decode(), target, version, context.value or 0)
+    return Device(name.value.decode(), target, version, handle)
 
 
 def _target(ordinal: int, attributes: dict[_Attribute, int]) -> Target:

@@ -73,6 +73,8 @@ struct Program {
 
   explicit Program(Reader& in) : caller_slots(in.word()) {}
   virtual ~Program() = default;
+  // Does whatever `run` would have to load or allocate for these addresses, and launches nothing.
+  virtual void initialize(Slots&, void*) {}
   // Safe to call from several threads at once.
   virtual void run(Slots& slots, void* stream) = 0;
 };
@@ -128,7 +130,9 @@ inline XLA_FFI_Error* hold_program(XLA_FFI_CallFrame* frame, XLA_FFI_TypeId* typ
   return frame->api->XLA_FFI_State_Set(&state);
 }
 
-inline XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
+// Loading a module or allocating waits for the whole device, which deadlocks while a peer waits for it inside NCCL.
+// So that work is done in the initialize stage, which every device finishes before any of them executes.
+inline XLA_FFI_Error* initialize_or_execute(XLA_FFI_CallFrame* frame) {
   XLA_FFI_Stream_Get_Args stream{};
   stream.struct_size = XLA_FFI_Stream_Get_Args_STRUCT_SIZE;
   stream.ctx = frame->ctx;
@@ -142,7 +146,11 @@ inline XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   for (int64_t i = 0; i < frame->rets.size; ++i) append(frame->rets.rets[i]);
   if (slots.size() + 1 == program->caller_slots) slots.push_back(nullptr);  // an empty arena is left out
   if (slots.size() != program->caller_slots) throw std::runtime_error("the call has the wrong number of buffers");
-  program->run(slots, stream.stream);
+  if (frame->stage == XLA_FFI_ExecutionStage_INITIALIZE) {
+    program->initialize(slots, stream.stream);
+  } else {
+    program->run(slots, stream.stream);
+  }
   return nullptr;
 }
 
@@ -163,7 +171,7 @@ __attribute__((visibility("default"))) XLA_FFI_TypeInfo hlo_owner_info = {
     XLA_FFI_TypeInfo_STRUCT_SIZE, nullptr, [](void* owner) { delete static_cast<hlo::Owner*>(owner); }};
 }
 
-// The handler for both the instantiate and the execute stage. XLA's C API compiles far faster than its C++ wrapper.
+// The handler for every stage. XLA's C API compiles far faster than its C++ wrapper.
 EXPORT XLA_FFI_Error* hlo_handler(XLA_FFI_CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == XLA_FFI_Extension_Metadata) {
     XLA_FFI_Metadata* metadata = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start)->metadata;
@@ -173,8 +181,8 @@ EXPORT XLA_FFI_Error* hlo_handler(XLA_FFI_CallFrame* frame) {
     return nullptr;
   }
   try {
-    return frame->stage == XLA_FFI_ExecutionStage_EXECUTE ? hlo::execute(frame)
-                                                          : hlo::hold_program(frame, &hlo_owner_type);
+    return frame->stage == XLA_FFI_ExecutionStage_INSTANTIATE ? hlo::hold_program(frame, &hlo_owner_type)
+                                                              : hlo::initialize_or_execute(frame);
   } catch (const hlo::OutOfMemory& error) {
     return hlo::ffi_error(frame, XLA_FFI_Error_Code_RESOURCE_EXHAUSTED, error.what());
   } catch (const std::exception& error) {

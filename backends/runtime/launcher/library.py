@@ -63,5 +63,6 @@ def _register(platform: Platform) -> str:
         jax.ffi.pycapsule(library[symbol]) for symbol in ("hlo_handler", "hlo_owner_type", "hlo_owner_info")
     )
     jax.ffi.register_ffi_type(name, {"type_id": type_id, "type_info": type_info}, xla_platform)
-    jax.ffi.register_ffi_target(name, {"instantiate": handler, "execute": handler}, xla_platform)
+    stages = ("instantiate", "initialize", "execute") if platform == "cuda" else ("instantiate", "execute")
+    jax.ffi.register_ffi_target(name, dict.fromkeys(stages, handler), xla_platform)
     return name
