@@ -75,7 +75,7 @@ launch_p.def_abstract_eval(lambda *_, executable: avals_of(executable.signature.
 mlir.register_lowering(launch_p, lower_launch, cacheable=False)
 
 
-def _lower_visit(context: mlir.LoweringRuleContext, *operands: Any, visitor: Callable[..., None]) -> Any:
+def lower_visit(context: mlir.LoweringRuleContext, *operands: Any, visitor: Callable[..., None]) -> Any:
     def visit(*arrays: Any) -> tuple[()]:
         visitor(*arrays)
         return ()
@@ -86,4 +86,4 @@ def _lower_visit(context: mlir.LoweringRuleContext, *operands: Any, visitor: Cal
 visit_p = Primitive("hlo_visit")  # shows its operands to a Python function
 visit_p.multiple_results = True
 visit_p.def_abstract_eval(lambda *_, visitor: [])
-mlir.register_lowering(visit_p, _lower_visit, cacheable=False)
+mlir.register_lowering(visit_p, lower_visit, cacheable=False)

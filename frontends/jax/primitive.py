@@ -5,8 +5,9 @@ Transforms turn it into more calls of itself, so the compiler runs last, in its 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -19,7 +20,7 @@ from hlo.backends.runtime.executable import Executable
 from hlo.errors import UnsupportedError
 from hlo.frontends.jax import private as jax_private
 from hlo.frontends.jax.hosted import Hosted, Splitter
-from hlo.frontends.jax.launch import avals_of, backend_for, lower_launch, platform_of
+from hlo.frontends.jax.launch import avals_of, backend_for, lower_launch, lower_visit, platform_of
 from hlo.frontends.jax.nans import lower_hosted_check, lower_part_check
 from hlo.frontends.settings import Settings
 from hlo.ir import Alias
@@ -48,6 +49,7 @@ class Survey:
     executables: list[Executable] = field(default_factory=list)
     hosted: list[Hosted] = field(default_factory=list)
     is_whole: bool = True  # whether the function is at most one part, with nothing of JAX's around it
+    watcher: Callable[..., None] | None = None  # is given a part's number and operands each time that the part runs
 
 
 call_p = Primitive("hlo_call")
@@ -94,10 +96,14 @@ def _lower_call(
     if survey:
         survey.parts.append(part)
         if survey.dry:
-            return jax.ffi.ffi_lowering("never_run", skip_ffi_layout_processing=True)(context, *operands)
+            target = f"part {len(survey.parts) - 1}"  # a report finds the part by this name
+            return jax.ffi.ffi_lowering(target, skip_ffi_layout_processing=True)(context, *operands)
     executable = part.compile()
     if survey:
         survey.executables.append(executable)
+        if survey.watcher:
+            watched = context.replace(avals_in=avals_of(executable.signature.parameters), avals_out=[])
+            lower_visit(watched, *operands, visitor=partial(survey.watcher, len(survey.parts) - 1))
     results = lower_launch(context, *operands, executable=executable)
     if settings.debug_nans:
         parameters, outputs = map(avals_of, executable.signature)

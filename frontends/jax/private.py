@@ -46,6 +46,7 @@ def jaxpr_to_hlo(jaxpr: Any, name: str, axis_context: Any = None) -> str:
             backend=None,
             axis_context=axis_context or sharding_impls.ShardingContext(1),
             donated_args=[False] * len(jaxpr.in_avals),
+            arg_names=jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals)),
             lowering_parameters=mlir.LoweringParameters(overrides, hoist_constants_as_args=False),
             **signature,
         )
@@ -105,7 +106,9 @@ def _hoist_constants(jaxpr: Any, done: dict[Any, tuple[Any, list[Any]]]) -> tupl
             equations[number] = equation.replace(invars=operands, params=equation.params | params | {"jaxpr": inner})
     done[jaxpr] = jaxpr, []
     if constants:
-        opened = jaxpr.jaxpr.replace(constvars=[], invars=[*variables, *jaxpr.jaxpr.invars], eqns=equations)
+        inputs, info = jaxpr.jaxpr.invars, jaxpr.jaxpr.debug_info
+        named = info._replace(arg_names=("",) * len(variables) + tuple(info.safe_arg_names(len(inputs))))
+        opened = jaxpr.jaxpr.replace(constvars=[], invars=[*variables, *inputs], eqns=equations, debug_info=named)
         done[jaxpr] = jax.extend.core.ClosedJaxpr(opened, ()), constants
     return done[jaxpr]
 
