@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 
 import numpy as np
 
 from hlo.backends.diagnostics import Dump, is_dumping, saving_reproducer
-from hlo.backends.runtime import cache
+from hlo.backends.interface import Backend, KernelBackend, backend_named
+from hlo.backends.plan import make_program
+from hlo.backends.runtime import cache, serialize
 from hlo.backends.runtime.executable import Executable, Signature, Source
+from hlo.backends.runtime.launcher import has_gpu
 from hlo.backends.support import require_supported
 from hlo.errors import ArgumentError
 from hlo.ir import Alias, Module
 from hlo.passes import pipeline
+from hlo.passes.context import Context
 from hlo.passes.fuel import Fuel
 from hlo.passes.manager import Observer
 from hlo.passes.options import Options
+from hlo.passes.target import GENERIC
 from hlo.text.metadata import without_locations
 from hlo.text.printer import unique_names
 
-KERNEL_BACKENDS = ("triton", "triton-interpreter", "cpu")
-BACKENDS = ("auto", *KERNEL_BACKENDS, "interpreter", "xla")
+_log = logging.getLogger("hlo")
 
 
 def compile_module(
@@ -43,26 +48,26 @@ def compile_in_place(
     require_supported(module, backend)
     options = options_for(backend, options or Options())
     dump = Dump(module, observer) if is_dumping() else None
-    executable = _compile(module, backend, options, optimize, dump or observer)
+    executable = _compile(module, backend_named(backend), options, optimize, dump or observer)
     if dump:
         dump.finish(executable.program)
     return executable
 
 
-def _compile(module: Module, backend: str, options: Options, optimize: bool, observer: Observer | None) -> Executable:
-    signature = Signature.of(module)
-    if backend not in KERNEL_BACKENDS:
-        if optimize:
-            # XLA aborts on our fusions and bitcasts.
-            (pipeline.simplify if backend == "xla" else pipeline.optimize)(module, options, observer)
-        return Executable(module, signature, backend, options)
-
-    from hlo.backends.plan import make_program
-
-    # Kernels need expansion, layouts and buffers in any case. With no fuel, the passes do nothing else.
-    pipeline.optimize(module, options if optimize else replace(options, fuel=Fuel(0)), observer)
-    _name_uniquely(module)
-    return Executable(module, signature, backend, options, make_program(module, options))
+def _compile(
+    module: Module, backend: Backend, options: Options, optimize: bool, observer: Observer | None
+) -> Executable:
+    signature, program = Signature.of(module), None
+    if isinstance(backend, KernelBackend):
+        # Kernels need expansion, layouts and buffers in any case. With no fuel, the passes do nothing else.
+        pipeline.optimize(module, options if optimize else replace(options, fuel=Fuel(0)), observer)
+        _name_uniquely(module)
+        program = make_program(module, backend, options)
+    elif optimize:
+        pipeline.run_stages(module, options, observer, last=backend.last_stage)
+    for refused in options.context.refusals:
+        _log.debug("%s: %s, as %s", refused.mark.key, refused.instruction, refused.reason)
+    return Executable(module, signature, backend.name, replace(options, context=Context()), program)
 
 
 def compile_text(
@@ -72,8 +77,6 @@ def compile_text(
 
     Source locations are no part of its key: they change with any edit, and with what JAX happened to trace earlier.
     """
-    from hlo.backends.runtime import serialize
-
     backend = resolve_backend(backend)
     options = options_for(backend, options or Options())
     source, settings = Source(text, aliases), (backend, repr(options), _machine(backend), repr(aliases))
@@ -101,14 +104,21 @@ def _relocated(stored: Executable, source: Source) -> Executable:
     return executable
 
 
-def _machine(backend: str) -> str:
-    """What decides the generated code, besides the compiler's source and its options."""
-    if backend != "triton":
-        return np.__version__  # folds constants
-    from hlo.backends.runtime.launcher import has_gpu
-    from hlo.backends.triton.toolchain.build import toolchain
+def from_bytes(data: bytes, backend: str | None = None) -> Executable:
+    """A saved executable, for `backend` if one is given. One for another machine or release is compiled again."""
+    saved = serialize.read(data)
+    backend = resolve_backend(backend or saved.backend)
+    options = options_for(backend, Options(numerics=saved.numerics, mode=saved.mode))
+    is_ours = (saved.release, saved.backend, saved.target) == (serialize.release(), backend, repr(options.target))
+    if is_ours and (executable := serialize.restore(data, options)):
+        return executable
+    return compile_text(saved.source.text, backend, options, saved.source.aliases)
 
-    return f"{np.__version__} {toolchain()} {'tuned' if has_gpu() else 'untuned'}"
+
+def _machine(name: str) -> str:
+    """What decides the generated code, besides the compiler's source and its options. NumPy folds constants."""
+    backend = backend_named(name)
+    return f"{np.__version__} {backend.toolchain() if isinstance(backend, KernelBackend) else ''}"
 
 
 def _name_uniquely(module: Module) -> None:
@@ -119,13 +129,9 @@ def _name_uniquely(module: Module) -> None:
 
 def resolve_backend(backend: str) -> str:
     """Check a back end's name, and say what `auto` stands for on this machine."""
-    if backend not in BACKENDS:
-        raise ArgumentError(f"there is no back end {backend!r}; the back ends are {', '.join(BACKENDS)}")
-    if backend != "auto":
-        return backend
-    from hlo.backends.runtime.launcher import has_gpu
-
-    return "triton" if has_gpu() else host_backend()
+    if backend == "auto":
+        return "triton" if has_gpu() else host_backend()
+    return backend_named(backend).name
 
 
 def host_backend() -> str:
@@ -136,15 +142,10 @@ def host_backend() -> str:
 
 
 def options_for(backend: str, options: Options) -> Options:
-    """Replace the default target by the machine that the back end runs on. A target that was chosen is kept."""
-    if backend == "cpu" and options.target.platform != "cpu":
-        from hlo.backends.cpu import host_target
-
-        return replace(options, target=host_target())
-    if backend.startswith("triton") and options.target.platform != "gpu":
-        raise ArgumentError(f"the {backend} back end cannot compile for a {options.target.platform} target")
-    if backend == "triton" and options.target is Options().target:
-        from hlo.backends.runtime.launcher import gpu_target, has_gpu
-
-        return replace(options, target=gpu_target()) if has_gpu() else options
-    return options
+    """The options of one compilation: the back end's cost model, a new context, and a target unless one was chosen."""
+    found, target = backend_named(backend), options.target
+    if not isinstance(target, type(default := found.target())):
+        if target is not GENERIC:
+            raise ArgumentError(f"the {backend} back end cannot compile for a {type(target).__name__}")
+        target = default
+    return replace(options, target=target, cost=found.cost, context=Context())

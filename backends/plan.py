@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 
 from hlo.alignment import ALIGNMENT
-from hlo.backends.runtime.executable import Signature, to_physical
+from hlo.backends.interface import Codes, KernelBackend, kernel_backend
+from hlo.backends.runtime.executable import Executable, Signature, to_physical
 from hlo.backends.runtime.program import Conditional, FusionCode, Launch, Program, Ref, Step, While, launches
-from hlo.backends.triton.speculation import speculate
 from hlo.dtypes import PRED
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, branches, post_order
@@ -22,18 +22,16 @@ from hlo.passes.memory.sharing import FORWARDING
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import kernel_key
 
-Codes = dict[Instruction, FusionCode]
-
 _NEEDS_NO_KERNEL = FORWARDING | {"parameter", "constant", "while", "conditional", "after-all"}
 
 
-def make_program(module: Module, options: Options) -> Program:
+def make_program(module: Module, backend: KernelBackend, options: Options) -> Program:
     """May change the module's order, to that of the program."""
-    codes = generate_code(module, options)
-    reschedule(module, _scratch_bytes(codes))
-    assignment = place_buffers(module, codes)
+    codes = generate_code(module, backend, options)
+    reschedule(module, _scratch_bytes(codes), options.context)
+    assignment = place_buffers(module, codes, options)
     signature = Signature.of(module)
-    steps = tuple(_steps(module.entry, codes, assignment))
+    steps = tuple(_steps(module.entry, codes, assignment, backend))
     has_latch = any(_latch(assignment) in launch.arguments for launch in launches(steps))
     return Program(
         steps=steps,
@@ -45,12 +43,13 @@ def make_program(module: Module, options: Options) -> Program:
     )
 
 
-def buffer_assignment(module: Module, options: Options) -> BufferAssignment:
-    """The assignment that `make_program` uses."""
-    return place_buffers(module, generate_code(module, options))
+def buffer_assignment(executable: Executable) -> BufferAssignment:
+    """The assignment that `make_program` made."""
+    module, backend, options = executable.module, kernel_backend(executable.backend), executable.options
+    return place_buffers(module, generate_code(module, backend, options), options)
 
 
-def generate_code(module: Module, options: Options) -> Codes:
+def generate_code(module: Module, backend: KernelBackend, options: Options) -> Codes:
     """The kernels of each fusion that runs. Equal fusions, as in a model's repeated layers, are generated once."""
     representatives: dict[Instruction, Instruction] = {}
     known: dict[Hashable, Instruction] = {}
@@ -62,24 +61,13 @@ def generate_code(module: Module, options: Options) -> Codes:
                 raise UnsupportedError(f"{instruction.describe()} has no kernel; the interpreter back end may run it")
             if not is_unread(instruction):
                 representatives[instruction] = known.setdefault(kernel_key(instruction), instruction)
-    codes = _generate(Counter(representatives.values()), options)
+    codes = backend.generate(Counter(representatives.values()), options)
     return {fusion: codes[representative] for fusion, representative in representatives.items()}
 
 
-def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
-    if options.target.platform == "cpu":
-        from hlo.backends.cpu.generate import generate
-
-        return {fusion: generate(fusion, options) for fusion in uses}
-    from hlo.backends.triton.generate import candidates
-    from hlo.backends.triton.tuning.choose import choose
-
-    return choose(uses, candidates, options)
-
-
-def place_buffers(module: Module, codes: Codes) -> BufferAssignment:
-    assignment = assign_buffers(module, _scratch_bytes(codes))
-    check_buffers(assignment)
+def place_buffers(module: Module, codes: Codes, options: Options) -> BufferAssignment:
+    assignment = assign_buffers(module, _scratch_bytes(codes), options.context)
+    check_buffers(assignment, options.context)
     return assignment
 
 
@@ -97,19 +85,21 @@ def _computations_run_by(computation: Computation) -> Iterator[Computation]:
                 yield instruction.attributes["condition"]
 
 
-def _steps(computation: Computation, codes: Codes, assignment: BufferAssignment) -> Iterator[Step]:
+def _steps(
+    computation: Computation, codes: Codes, assignment: BufferAssignment, backend: KernelBackend
+) -> Iterator[Step]:
     for instruction in computation.instructions:
         if instruction in codes:
             yield from _launches(instruction, codes[instruction], assignment)
         elif instruction.opcode == "while":
             condition, trips = instruction.attributes["condition"], trip_count(instruction)
-            test = tuple(_steps(condition, codes, assignment)) if trips is None else ()
-            body = tuple(_steps(instruction.attributes["body"], codes, assignment))
+            test = tuple(_steps(condition, codes, assignment, backend)) if trips is None else ()
+            body = tuple(_steps(instruction.attributes["body"], codes, assignment, backend))
             loop = While(test, assignment.places(condition.root)[0], body, trips)
-            yield speculate(loop, _latch(assignment)) or loop
+            yield backend.rewrite_loop(loop, _latch(assignment)) or loop
         elif instruction.opcode == "conditional":
             selector = instruction.operands[0]
-            steps = tuple(tuple(_steps(branch, codes, assignment)) for branch in branches(instruction))
+            steps = tuple(tuple(_steps(branch, codes, assignment, backend)) for branch in branches(instruction))
             yield Conditional(assignment.places(selector)[0], selector.dtype is PRED, steps)
 
 

@@ -14,7 +14,7 @@ from unittest import mock
 
 from bench import processes, suite, table
 from bench.trial import OURS, Plan, Row
-from hlo.backends.compile import BACKENDS
+from hlo.backends.interface import backend_names
 from hlo.passes.options import Mode, Numerics
 
 
@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--warm", action="store_true", help="let @real and @cliffs use the disk cache, as the other sets do")
     add("--hlo", type=Path, metavar="FOLDER", help="write the optimised modules here")
     add("--json", type=Path, metavar="FILE", help="write the rows here too")
-    add("--backend", choices=BACKENDS, default="auto")
+    add("--backend", choices=backend_names(), default="auto")
     add("--mode", choices=get_args(Mode), default="default")
     add("--numerics", choices=get_args(Numerics), default="default")
     return parser

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+from hlo.backends.compile import options_for
 from hlo.passes import pipeline
 from hlo.passes.options import Options
 from hlo.text.parser import parse
@@ -69,7 +70,7 @@ def measure(text: str) -> Measurement:
         by_pass[name] += time.process_time() - last
         last = time.process_time()
 
-    pipeline.optimize(module, Options(), observe)
+    pipeline.optimize(module, options_for("triton-interpreter", Options()), observe)
     return Measurement(instructions, parsed - start, last - parsed, _peak_megabytes() - baseline, dict(by_pass))
 
 

@@ -11,7 +11,7 @@ import jax
 
 from bench import cliffs, everyday, extra, networks, real, workloads
 from bench.workloads import Workload
-from hlo.passes.options import H100
+from hlo.backends.triton.targets import H100
 
 
 def _cliff(name: str, full: bool) -> Workload:

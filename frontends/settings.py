@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from hlo.backends.compile import BACKENDS
+from hlo.backends.interface import backend_names
 from hlo.errors import ArgumentError
 from hlo.passes.options import Mode, Numerics, Options
 
@@ -17,7 +17,7 @@ class Settings:
     debug_nans: bool = False
 
     def __post_init__(self) -> None:
-        for name, allowed in (("backend", BACKENDS), ("mode", get_args(Mode)), ("numerics", get_args(Numerics))):
+        for name, allowed in (("backend", backend_names()), ("mode", get_args(Mode)), ("numerics", get_args(Numerics))):
             if getattr(self, name) not in allowed:
                 raise ArgumentError(f"{name} must be one of {', '.join(allowed)}; got {getattr(self, name)!r}")
 

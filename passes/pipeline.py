@@ -1,10 +1,11 @@
-"""The order of the passes, and the table that names them."""
+"""The stages of the pipeline, the order of their passes, and the table that names them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from hlo.errors import ArgumentError
-from hlo.ir import Module
-from hlo.passes import expand
+from hlo.errors import ArgumentError, InternalError
+from hlo.ir import Instruction, Module
+from hlo.passes import boundaries, expand
 from hlo.passes.attention.fuse import fuse_attention
 from hlo.passes.expand.complex_copies import expand_complex_copies
 from hlo.passes.fusion.pack import pack
@@ -22,7 +23,7 @@ from hlo.passes.memory.scheduling import schedule
 from hlo.passes.options import Options
 from hlo.passes.simplify import algebraic, calls, dead_code, layouts
 
-# Each stage maps the name of a pass, which is XLA's where it has one, to the pass, in the order in which they run.
+# Each of these maps the name of a pass, which is XLA's where it has one, to the pass, in the order in which they run.
 NORMALIZE: dict[str, Pass] = {
     "bitcast-decomposer": layouts.decompose_bitcasts,
     "defuser": calls.defuse,
@@ -43,13 +44,15 @@ LOOPS: dict[str, Pass] = {
 }
 EXPAND: dict[str, Pass] = expand.PASSES
 
-# From core HLO to a fused, laid-out, scheduled module. A pass may come twice.
-LOWER: list[tuple[str, Pass]] = [
+# From here on a pass may come twice.
+FUSE: list[tuple[str, Pass]] = [
     ("while-loop-fusion", fuse_loops),
     ("while-loop-unread-fills", stacks.mark_unread_fills),
     ("while-loop-rotation", rotate_loops),
     ("attention-fusion", fuse_attention),
     ("priority-fusion", fuse),
+]
+SCHEDULE: list[tuple[str, Pass]] = [
     ("layout-assignment", assign_layouts),
     ("while-loop-double-buffering", unroll_loops),
     ("fusion-wrapper", wrap),
@@ -60,6 +63,7 @@ LOWER: list[tuple[str, Pass]] = [
     ("horizontal-loop-fusion", pack),
     ("hlo-memory-scheduler", schedule),
 ]
+LOWER = [*FUSE, *SCHEDULE]
 
 # The pipeline has no need of these, as `algsimp` does the work of all three.
 _PARTS_OF_ALGSIMP: dict[str, Pass] = {
@@ -85,9 +89,7 @@ def _named(spelling: str) -> tuple[str, Pass]:
     raise ArgumentError(f"there is no pass {spelling!r}; the passes are {', '.join(PASSES)}")
 
 
-def simplify(module: Module, options: Options, observer: Observer | None = None) -> None:
-    """Leave a module with no calls, fusions or inner layouts, in the canonical form that later stages match."""
-    manager = PassManager(module, options, observer)
+def _simplify(manager: PassManager) -> None:
     manager.run(NORMALIZE)
     manager.run(CLEAN_UP)
     for _ in range(_MAX_LOOP_ROUNDS):
@@ -96,14 +98,47 @@ def simplify(module: Module, options: Options, observer: Observer | None = None)
         manager.run(CLEAN_UP)
 
 
+def _expand(manager: PassManager) -> None:
+    if manager.run(EXPAND):
+        _simplify(manager)
+
+
+class Stage(NamedTuple):
+    name: str
+    run: Callable[[PassManager], object]
+    ensures: str
+    violations: Callable[[Module], Iterator[Instruction]]
+
+
+STAGES = (
+    Stage("simplify", _simplify, "no call or fusion is left", boundaries.calls_and_fusions),
+    Stage("expand", _expand, "only core HLO is left", boundaries.unexpanded),
+    Stage("fuse", lambda manager: manager.run(FUSE), "all that computes is in a fusion", boundaries.unfused),
+    Stage("schedule", lambda manager: manager.run(SCHEDULE), "ops follow their operands", boundaries.out_of_order),
+)
+
+
+def run_stages(
+    module: Module, options: Options, observer: Observer | None = None, *, first: str = "simplify", last: str
+) -> None:
+    """Run the stages from `first` to `last`, and check what each ensures."""
+    manager, names = PassManager(module, options, observer), [stage.name for stage in STAGES]
+    for stage in STAGES[names.index(first) : names.index(last) + 1]:
+        stage.run(manager)
+        if violation := next(stage.violations(module), None):
+            raise InternalError(f"the stage {stage.name} ensures that {stage.ensures}, but left {violation.describe()}")
+
+
+def simplify(module: Module, options: Options, observer: Observer | None = None) -> None:
+    """Leave a module with no calls, fusions or inner layouts, in the canonical form that later stages match."""
+    run_stages(module, options, observer, last="simplify")
+
+
 def to_core(module: Module, options: Options, observer: Observer | None = None) -> None:
     """Simplify, and expand every op that kernels do not take directly."""
-    simplify(module, options, observer)
-    if PassManager(module, options, observer).run(EXPAND):
-        simplify(module, options, observer)
+    run_stages(module, options, observer, last="expand")
 
 
 def optimize(module: Module, options: Options, observer: Observer | None = None) -> None:
     """The whole pipeline: leave a fused, laid-out and scheduled module."""
-    to_core(module, options, observer)
-    PassManager(module, options, observer).run(LOWER)
+    run_stages(module, options, observer, last="schedule")

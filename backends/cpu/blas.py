@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import PackageNotFoundError, distribution
 
 from hlo.backends.cpu.elementwise import memory_type
+from hlo.backends.cpu.host import vector_bits
 from hlo.backends.cpu.writer import settings, signature
 from hlo.backends.matrices import as_matrices
 from hlo.backends.runtime.program import Argument, Call, CCode, FusionCode, Matrix, Ref
@@ -45,7 +46,7 @@ def product(kernel: Kernel, name: str, options: Options) -> FusionCode | None:
     forms = ", ".join("TRANSPOSED" if matrix.transposed else "AS_IS" for matrix in (a, b))
     sizes = f"count, {c.columns}" if by_rows else f"{c.rows}, count"
     source = f"""\
-{settings(options.target.architecture // 8, options.target.architecture // 32)}
+{settings(vector_bits(options.target) // 8, vector_bits(options.target) // 32)}
 #include "kernel.h"
 {INCLUDE}
 

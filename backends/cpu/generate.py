@@ -10,29 +10,33 @@ from hlo.alignment import aligned
 from hlo.backends.cpu import blas, repeat, tiling
 from hlo.backends.cpu.elementwise import memory_type
 from hlo.backends.cpu.frame import Frame, Span, cost
+from hlo.backends.cpu.host import vector_bits
 from hlo.backends.cpu.stages import write_tile
 from hlo.backends.cpu.tiling import Tiling
 from hlo.backends.cpu.writer import Writer, index, settings, signature
 from hlo.backends.runtime.program import Argument, Call, CCode, FusionCode, Ref
+from hlo.errors import UnsupportedError
 from hlo.indexing import Var
 from hlo.ir import Instruction
-from hlo.kernel.analysis.naming import kernel_name
 from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Kernel, Node
-from hlo.kernel.loops.state import loop_in
-from hlo.kernel.lower.kernel import lower_fusion
+from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform import rewrites as transform
-from hlo.passes.loops.fusion import loop_kernel
+from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
 
 def generate(fusion: Instruction, options: Options) -> FusionCode:
     """A call costs next to nothing on a CPU, so fusions are never packed for it."""
-    name = kernel_name(fusion)
-    if not loop_in(fusion):
-        kernel = lower_fusion(fusion, strict=options.strict)
-        return blas.product(kernel, name, options) or _plain(kernel, name, options, 0)
-    loop = loop_kernel(fusion, options)
+    name, kernel = kinds.kernel_name(fusion), kinds.lowered(fusion, options)
+    if isinstance(kernel, kinds.Pack):
+        raise UnsupportedError(f"{fusion.describe()} is a pack of kernels for a GPU")
+    if isinstance(kernel, LoopKernel):
+        return _loop(kernel, name, options)
+    return blas.product(kernel, name, options) or _plain(kernel, name, options, 0)
+
+
+def _loop(loop: LoopKernel, name: str, options: Options) -> FusionCode:
     lanes = _lanes(loop.nodes, options)
     tiles = tiling.loop_tiling(loop, options.target, lanes, lanes * repeat.vectors_at_once(loop, lanes))
     frame = _frame(loop.flat, options, lanes, tiles.workers)
@@ -61,7 +65,7 @@ def _lanes(nodes: Sequence[Node], options: Options) -> int:
     """As many as fill a register with 32-bit values, or with 64-bit ones where those are much of the work."""
     weights = [(node.dtype.bits, cost(node) * points(node.axes)) for node in nodes]
     is_wide = 4 * sum(weight for bits, weight in weights if bits == 64) > sum(weight for _, weight in weights)
-    return options.target.architecture // (64 if is_wide else 32)
+    return vector_bits(options.target) // (64 if is_wide else 32)
 
 
 def _function(kernel: Kernel, name: str, options: Options, lanes: int, used_bytes: int) -> FusionCode:
@@ -76,7 +80,7 @@ def _frame(kernel: Kernel, options: Options, lanes: int, workers: int) -> Frame:
     written = {store.buffer for store in kernel.stores}
     return Frame(
         lanes,
-        vector_bytes=options.target.architecture // 8,
+        vector_bytes=vector_bits(options.target) // 8,
         workers=workers,
         strict=options.strict,
         instructions=tiling.instructions(kernel, lanes),

@@ -4,11 +4,12 @@ import os
 import platform
 import subprocess
 import warnings
+from dataclasses import dataclass
 from functools import cache
 
 from hlo.backends.runtime import native
 from hlo.errors import SetupError
-from hlo.passes.options import Target
+from hlo.passes.target import Target
 
 # For one core, from activation_chain, llama_decode and matmul in bench/.
 _BYTES_PER_SECOND = 1.5e10
@@ -16,6 +17,16 @@ _MOST_BYTES_PER_SECOND = 1.0e11  # memory is shared, so it stops scaling
 _VECTOR_OPS_PER_SECOND = 5.0e9
 _LAUNCH_SECONDS = 2.0e-7
 _CACHE_BYTES = 512 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuTarget(Target):
+    vector_bits: int
+
+
+def vector_bits(target: Target) -> int:
+    assert isinstance(target, CpuTarget), "options_for gives the C back end a CPU"
+    return target.vector_bits
 
 
 @cache
@@ -50,7 +61,7 @@ def _macros(command: tuple[str, ...]) -> str:
     return "\n".join(sorted(done.stdout.splitlines()))
 
 
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     """This machine, within the process's CPU affinity. Without a compiler, code is for the narrowest vectors."""
     try:
         macros = features()
@@ -60,4 +71,14 @@ def host_target() -> Target:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ops = cores * _VECTOR_OPS_PER_SECOND * bits / 32
     bandwidth = min(cores * _BYTES_PER_SECOND, _MOST_BYTES_PER_SECOND)
-    return Target("cpu", bits, cores, bandwidth, ops, 2 * ops, _LAUNCH_SECONDS, _CACHE_BYTES)
+    return CpuTarget(
+        vector_bits=bits,
+        units=cores,
+        bytes_per_second=bandwidth,
+        ops_per_second=ops,
+        matrix_flops_per_second=2 * ops,
+        launch_seconds=_LAUNCH_SECONDS,
+        local_bytes=_CACHE_BYTES,
+        scans_any_row=True,
+        has_cheap_steps=True,
+    )

@@ -10,9 +10,8 @@ from hlo.backends.cpu.elementwise import bits_type, from_bits, memory_type, sele
 from hlo.backends.cpu.frame import Frame, Local, round_up
 from hlo.backends.cpu.nest import write_nest
 from hlo.dtypes import DType
-from hlo.kernel.ir import Function
+from hlo.kernel.ir import Function, Scan, Sort
 from hlo.kernel.lower.arithmetic import as_function
-from hlo.kernel.lower.ordered import Scan, Sort
 
 
 def write_ordered(frame: Frame, node: Scan | Sort) -> list[Local]:

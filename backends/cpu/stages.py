@@ -17,8 +17,7 @@ from hlo.backends.cpu.products import sides_of, write_dot
 from hlo.backends.cpu.writer import index
 from hlo.indexing import Var
 from hlo.ir import post_order
-from hlo.kernel.ir import AxisOp, Dot, Kernel, Node, Pick, Reduce, Store
-from hlo.kernel.lower.ordered import Scan, Sort
+from hlo.kernel.ir import AxisOp, Dot, Kernel, Node, Pick, Reduce, Scan, Sort, Store
 
 _WORTH_HOLDING = 12  # instructions, against a store and a load
 _MOST_HELD = 1 << 20  # elements

@@ -15,7 +15,7 @@ from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
 from hlo.kernel.ir import AxisOp, Dot, Indirect, Kernel, Store
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform.rewrites import cut
-from hlo.passes.options import Target
+from hlo.passes.target import Target
 
 _INSTRUCTIONS_FOR_A_THREAD = 20_000  # fewer take about as long as handing them over; from conjugate_gradient
 _TILE_POINTS = 16384
@@ -151,7 +151,7 @@ def _whole_rows(kernel: Kernel, axis: Var, length: int, lanes: int) -> int:
 
 def choose_tiling(kernel: Kernel, target: Target, lanes: int) -> Tiling:
     workers, tileable = _workers(kernel, target, lanes), _tileable(kernel)
-    dots = [axis_op for axis_op in kernel.axis_ops if isinstance(axis_op, Dot)]
+    dots = kernel.dots
     fixed = {kernel.split.part: 1} if kernel.split else {}
     wanted = -(-workers // _tiles(fixed))
     extents = (

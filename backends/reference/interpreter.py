@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from hlo.backends.interface import ModuleBackend, register
+from hlo.backends.triton import cost, targets
 from hlo.evaluate import Array, evaluate, flatten, unflatten
 from hlo.ir import Module
 
@@ -17,3 +19,16 @@ def load(module: Module) -> Callable[[Sequence[Array]], list[Array]]:
         return [np.array(result, order="C") for result in flatten(evaluate(module.entry, arguments))]
 
     return run
+
+
+# It takes the module as it is optimised for an H100, so that it can check every pass.
+register(
+    ModuleBackend(
+        name="interpreter",
+        target=lambda: targets.H100,
+        cost=cost.MODEL,
+        load=load,
+        last_stage="schedule",
+        holds_values_on_host=True,
+    )
+)

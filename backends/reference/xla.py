@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax._src.lib import _jax, xla_client
 
+from hlo.backends.interface import ModuleBackend, register
+from hlo.backends.triton import cost, targets
 from hlo.builder import Builder
 from hlo.dtypes import TOKEN
 from hlo.errors import UnsupportedError
@@ -84,3 +86,11 @@ def compile_with_xla(text: str) -> Callable[[Sequence[Any]], list[Any]]:
         return results
 
     return run
+
+
+# XLA aborts on our fusions and bitcasts, so it takes the module before those are made.
+register(
+    ModuleBackend(
+        name="xla", target=lambda: targets.H100, cost=cost.MODEL, load=load, last_stage="simplify", runs_any_op=True
+    )
+)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlo.backends.reference import interpreter
+from hlo.backends.interface import ModuleBackend, Runner, backend_named, platform_of
 from hlo.backends.runtime.program import Program
 from hlo.dtypes import TOKEN
 from hlo.errors import ArgumentError, LimitError, OutOfMemoryError
@@ -19,8 +19,6 @@ from hlo.passes.options import Options
 from hlo.shape import Shape
 from hlo.text.parser import parse
 from hlo.verifier import verify_boundary
-
-Runner = Callable[[Sequence[Array]], list[Array]]
 
 MEMORY_LIMIT_VARIABLE = "HLO_MAX_RUN_BYTES"
 
@@ -111,9 +109,11 @@ class Executable:
                 f"running the module needs at least {needed:,} bytes of host memory, and the limit is {limit:,} "
                 f"(this machine's memory, unless {MEMORY_LIMIT_VARIABLE} is set)"
             )
-        if self.program is None:
-            return _load_module(self.module, self.backend)
-        run = _load_program(self.program, self.backend)
+        backend = backend_named(self.backend)
+        if isinstance(backend, ModuleBackend):
+            return backend.load(self.module)
+        assert self.program is not None
+        run = backend.load(self.program)
 
         def run_in_layouts(arrays: Sequence[Array]) -> list[Array]:
             results = run([to_physical(*pair) for pair in zip(arrays, self.signature.parameters)])
@@ -124,10 +124,11 @@ class Executable:
     def _host_bytes(self) -> int:
         """A lower bound. The GPU's own allocator refuses what does not fit on the device."""
         results = sum(shape.nbytes for shape in self.signature.results)
-        if self.backend == "interpreter":
+        backend = backend_named(self.backend)
+        if isinstance(backend, ModuleBackend) and backend.holds_values_on_host:
             instructions = (i for computation in self.module.computations() for i in computation.instructions)
             return max(results, *(i.shape.nbytes for i in instructions if not i.shape.is_tuple), 0)
-        if self.program is None or self.backend == "triton":
+        if self.program is None or platform_of(self.backend) == "cuda":
             return results
         return results + self.program.arena_bytes
 
@@ -154,24 +155,6 @@ def from_physical(memory: Array, shape: Shape) -> Array:
     major_first = shape.layout[::-1]
     stored = memory.reshape(-1).view(shape.dtype.numpy).reshape([shape.dims[dim] for dim in major_first])
     return stored.transpose([major_first.index(dim) for dim in range(shape.rank)])
-
-
-def _load_module(module: Module, backend: str) -> Runner:
-    if backend == "xla":
-        from hlo.backends.reference import xla
-
-        return xla.load(module)
-    return interpreter.load(module)
-
-
-def _load_program(program: Program, backend: str) -> Runner:
-    if backend == "triton-interpreter":
-        from hlo.backends.triton.interpreter.run import interpret
-
-        return lambda arrays: interpret(program, arrays)
-    from hlo.backends.runtime import launcher
-
-    return launcher.load(program).run
 
 
 def _flatten(arguments: Iterable[Any]) -> Iterator[Any]:

@@ -13,18 +13,18 @@ import os
 from collections.abc import Sequence
 from functools import cache as memoize
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hlo
 from hlo import dtypes
-from hlo.backends.compile import compile_text, options_for, resolve_backend
+from hlo.backends.interface import KernelBackend, backend_named
 from hlo.backends.runtime import cache
 from hlo.backends.runtime import program as program_types
 from hlo.backends.runtime.executable import Executable, Signature, Source
-from hlo.backends.runtime.program import CCode, Code, LibraryCode, TritonCode
+from hlo.backends.runtime.program import Code, LibraryCode
 from hlo.errors import ArgumentError
 from hlo.ir import Alias
-from hlo.passes.options import Options
+from hlo.passes.options import Mode, Numerics, Options
 from hlo.shape import Shape
 
 _MAGIC = b"hlo-jit executable"
@@ -57,16 +57,21 @@ def to_bytes(executable: Executable, machine_code: bool = True, interface: bytes
     return b"%s %s\n%s\n%s" % (_MAGIC, _VERSION, cache.key(body).encode(), body)
 
 
-def from_bytes(data: bytes, backend: str | None = None) -> Executable:
-    """The executable, for `backend` if one is given. It is compiled again if it is for another machine or release."""
+class Saved(NamedTuple):
+    """What every release can read."""
+
+    backend: str
+    numerics: Numerics
+    mode: Mode
+    source: Source
+    release: str
+    target: str
+
+
+def read(data: bytes) -> Saved:
     header, blobs = cache.unpack(_checked_body(data))
-    backend = resolve_backend(backend or header["backend"])
-    options = options_for(backend, Options(numerics=header["numerics"], mode=header["mode"]))
-    is_ours = (header["release"], header["backend"], header["target"]) == (release(), backend, repr(options.target))
-    if is_ours and (executable := restore(data, options)):
-        return executable
     source = _source(header, blobs)
-    return compile_text(source.text, backend, options, source.aliases)
+    return Saved(header["backend"], header["numerics"], header["mode"], source, header["release"], header["target"])
 
 
 def read_interface(data: bytes) -> bytes:
@@ -124,22 +129,10 @@ def _source(header: dict[str, Any], blobs: Sequence[bytes]) -> Source:
 
 def _cache_entries(executable: Executable, build: bool = False) -> list[tuple[str, str]]:
     """Where the disk cache keeps the machine code of the executable's kernels."""
-    codes = executable.program.codes if executable.program else []
-    if executable.backend == "triton":
-        from hlo.backends.triton.toolchain import build as triton
-
-        kernels = [code for code in codes if isinstance(code, TritonCode)]
-        if build:
-            triton.build(kernels, executable.options.target.architecture)
-        return triton.cache_entries(kernels, executable.options.target.architecture)
-    if executable.backend == "cpu" and codes:
-        from hlo.backends.cpu import build as cpu
-
-        functions = [code for code in codes if isinstance(code, CCode)]
-        if build:
-            cpu.load(functions)
-        return cpu.cache_entries(functions)
-    return []
+    backend = backend_named(executable.backend)
+    if executable.program is None or not isinstance(backend, KernelBackend):
+        return []
+    return backend.build(executable.program, executable.options.target, build)
 
 
 def _machine_code(executable: Executable) -> tuple[tuple[tuple[str, str], bytes], ...]:

@@ -8,15 +8,14 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from hlo.backends import interface
 from hlo.backends.compile import host_backend, resolve_backend
 from hlo.backends.diagnostics import saving_reproducer
-from hlo.backends.runtime import launcher
 from hlo.backends.runtime.executable import Executable
+from hlo.backends.runtime.launcher.driver import get_device
 from hlo.errors import UnsupportedError
 from hlo.frontends.jax import private as jax_private
 from hlo.shape import Shape
-
-_NATIVE_BACKEND = {"cuda": "triton", "cpu": "cpu"}
 
 
 def platform_of(context: mlir.LoweringRuleContext) -> str:
@@ -30,7 +29,7 @@ def backend_for(backend: str, platform: str) -> str:
     """The back end that `auto` stands for, where JAX has placed the computation on `platform`."""
     if backend != "auto":
         return resolve_backend(backend)
-    if platform not in _NATIVE_BACKEND:
+    if platform not in ("cuda", "cpu"):
         raise UnsupportedError(f"hlo_jit runs on NVIDIA GPUs and on CPUs, but JAX placed this call on {platform}")
     return host_backend() if platform == "cpu" else "triton"
 
@@ -49,9 +48,10 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
     parameters, results = map(avals_of, executable.signature)
     context = context.replace(avals_in=parameters, avals_out=results)
     program = executable.program
-    if executable.backend == "triton":
-        launcher.gpu_target()  # without a GPU, this says what is missing
-    if program is None or executable.backend != _NATIVE_BACKEND.get(platform_of(context)):
+    native_platform = interface.platform_of(executable.backend)
+    if native_platform == "cuda":
+        get_device(0)  # without a GPU, this says what is missing
+    if program is None or native_platform != platform_of(context):
         return jax_private.lower_host_call(context, executable, operands, has_side_effect=False)
 
     for shape in (*executable.signature.parameters, *executable.signature.results):
@@ -62,7 +62,7 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
             )
     original = executable.source.module if executable.source else lambda: executable.module
     with saving_reproducer(original, executable.backend, executable.options):
-        loaded = launcher.load(program, platform="cpu" if executable.backend == "cpu" else "cuda")
+        loaded = interface.load_native(executable.backend, program)
     context.module_context.add_keepalive(loaded)
     arena = [jax.core.ShapedArray((program.arena_bytes,), np.dtype(np.uint8))] if program.arena_bytes else []
     call = jax.ffi.ffi_lowering(loaded.ffi_target, operand_output_aliases=dict(program.aliases))

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hlo.backends.compile import from_bytes
 from hlo.backends.runtime import cache, serialize
 from hlo.backends.runtime.executable import Executable
 from hlo.errors import ArgumentError, UnsupportedError
@@ -53,7 +54,7 @@ def load(path: str | os.PathLike[str], backend: str | None = None) -> Callable[.
     except ArgumentError as error:
         raise ArgumentError(f"{path}: {error}") from None
     platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-    executable = serialize.from_bytes(data, backend_for(backend or interface["backend"], platform))
+    executable = from_bytes(data, backend_for(backend or interface["backend"], platform))
     shapes = executable.signature.parameters
     for shape in (*shapes, *executable.signature.results):
         if jax.dtypes.canonicalize_dtype(shape.dtype.numpy) != shape.dtype.numpy:

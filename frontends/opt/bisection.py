@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hlo.backends.diagnostics import is_our_fault
+from hlo.backends.interface import kernel_backend
 from hlo.backends.plan import make_program
 from hlo.backends.reference import interpreter
 from hlo.backends.runtime.executable import Executable, Signature
@@ -97,4 +98,5 @@ def _alone(fusion: Instruction, whole: Executable) -> Executable:
     module = Module("alone", entry, fusion.shape).clone()
     options = replace(whole.options, fuel=Fuel(0))
     pipeline.run_passes(module, ["copy-insertion", "fusion-wrapper", "hlo-memory-scheduler"], options)
-    return Executable(module, Signature.of(module), whole.backend, options, make_program(module, options))
+    program = make_program(module, kernel_backend(whole.backend), options)
+    return Executable(module, Signature.of(module), whole.backend, options, program)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import get_args
 
-from hlo.backends.compile import BACKENDS
+from hlo.backends.interface import backend_names
 from hlo.frontends.opt.stages import STAGES
 from hlo.passes.options import Mode, Numerics
 
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("running").add_argument
     add("--run", action="store_true", help="run the module and print its results")
-    add("--backend", choices=BACKENDS, help="what runs it (default: the platform's, or else auto)")
+    add("--backend", choices=backend_names(), help="what runs it (default: the platform's, or else auto)")
     add("--inputs", action="extend", nargs="+", metavar="FILE", help=".npy or .npz files, in the parameters' order")
     add("--seed", type=_seed, default=0, help="for the random inputs that are used without --inputs (default: 0)")
     add("--compare", choices=("interpreter", "xla"), help="check the results against the unoptimised module's there")

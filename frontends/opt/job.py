@@ -54,7 +54,7 @@ class Job:
     def transform(self, stage: Stage = pipeline.optimize) -> Module:
         """The module after a part of the pipeline."""
         module = self.module.clone()
-        options = options_for("cpu", self.options()) if self.flags.platform == "cpu" else self.options()
+        options = options_for("cpu" if self.flags.platform == "cpu" else "interpreter", self.options())
         observer = self._observer(module, None)
         if self.flags.passes is None:
             require_supported(module, "interpreter")  # which takes all that the passes do

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from hlo.backends.plan import buffer_assignment
 from hlo.backends.runtime.executable import Executable
 from hlo.backends.runtime.program import Code, TritonCode
+from hlo.backends.triton.targets import gpu_of
 from hlo.frontends.opt.job import Job
 from hlo.frontends.report import Report
 from hlo.frontends.report.analysis import Analysis
@@ -36,7 +37,7 @@ def _hlo(job: Job) -> str:
 def _buffer_assignment(job: Job) -> str:
     """Where each value lies in memory, and for how long."""
     executable = job.compile(job.backend())
-    return str(buffer_assignment(executable.module, executable.options)).rstrip() + "\n"
+    return str(buffer_assignment(executable)).rstrip() + "\n"
 
 
 def _triton(job: Job) -> str:
@@ -50,7 +51,7 @@ def _ptx(job: Job) -> str:
 
     executable = job.compile(job.backend("gpu"))
     codes = [code for code in _distinct_codes(executable) if isinstance(code, TritonCode)]
-    return "\n".join(binary.ptx for binary in build(codes, executable.options.target.architecture))
+    return "\n".join(binary.ptx for binary in build(codes, gpu_of(executable.options).architecture))
 
 
 def _c(job: Job) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import NamedTuple
 
+from hlo.backends.interface import load_native, platform_of
 from hlo.backends.plan import buffer_assignment
 from hlo.backends.runtime.executable import Executable, to_physical
 from hlo.backends.runtime.program import Launch, launches
@@ -22,7 +23,7 @@ from hlo.ir import Computation, Frame, Instruction
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory import aliasing
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
-from hlo.passes.options import Target
+from hlo.passes.target import Target
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,11 @@ class Analysis:
         from hlo.backends.runtime.launcher import profile
 
         executable, shapes = self.executable, self.executable.signature.parameters
-        if executable.program is None or executable.backend == "triton-interpreter":
+        if executable.program is None or not platform_of(executable.backend):
             raise ArgumentError(f"profile=True needs the triton or the cpu back end, not {executable.backend}")
         arrays = random_inputs(shapes, 0) if arguments is None else arguments
-        measured = profile(executable.program, [to_physical(*pair) for pair in zip(arrays, shapes, strict=True)])
+        stored = [to_physical(*pair) for pair in zip(arrays, shapes, strict=True)]
+        measured = profile(executable.program, stored, partial(load_native, executable.backend))
         self.seconds = measured.seconds
         totals: dict[Launch, tuple[int, float]] = {}
         for launch, time in zip(launches(executable.program.steps), measured.kernels, strict=True):
@@ -118,7 +120,7 @@ class Analysis:
         """There is none for XLA, which plans its own memory."""
         executable = self.executable
         if executable.program is not None:
-            return buffer_assignment(executable.module, executable.options)
+            return buffer_assignment(executable)
         return assign_buffers(executable.module) if executable.backend == "interpreter" else None
 
     @cached_property

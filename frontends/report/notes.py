@@ -8,7 +8,7 @@ from hlo.frontends.report.graph import computations_that_run, nodes_of, takes_ti
 from hlo.frontends.report.units import shape_text
 from hlo.frontends.report.work import kind_of, source_of
 from hlo.ir import Frame, Instruction
-from hlo.kernel.analysis.sharing import in_place_pairs
+from hlo.passes.fusion.kinds import in_place_pairs
 from hlo.passes.fusion.reasons import LARGE_BYTES, why_not_attention, why_not_fused
 
 

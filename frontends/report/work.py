@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hlo.ir import Computation, Frame, Instruction
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.loops.trip_count import trip_count
-from hlo.passes.options import Target
+from hlo.passes.target import Target
 
 _PRODUCTS = ("dot", "convolution")
 _READS_NO_MORE_THAN_IT_GIVES = ELEMENTWISE | {
@@ -127,8 +127,7 @@ def _rate(instruction: Instruction, target: Target) -> float:
     if instruction.opcode not in _PRODUCTS:
         return target.ops_per_second
     bits = max(operand.dtype.bits for operand in instruction.operands)
-    # A GPU's rate is stated for 16 bits. A CPU's is for 32, to which it widens anything narrower.
-    return target.matrix_flops_per_second * (16 / bits if target.platform == "gpu" else 32 / max(bits, 32))
+    return target.matrix_flops_per_second * target.matrix_bits / (bits if target.has_matrix_units else max(bits, 32))
 
 
 def _bytes_read(fusion: Instruction) -> list[int]:

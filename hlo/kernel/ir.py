@@ -187,6 +187,33 @@ class Dot(AxisOp):
 
 
 @dataclass(eq=False, repr=False)
+class Scan(AxisOp):
+    """At each position, `operands` combined up to and including it; with `reverse`, from it to the end.
+
+    The combiner is as for `Reduce`, but need not commute: its first arguments come from the earlier positions.
+    """
+
+    keeps_axis: ClassVar[bool] = True
+    operands: tuple[Node, ...]
+    identities: tuple[Node, ...]
+    combiner: str | Function
+    reverse: bool
+
+
+@dataclass(eq=False, repr=False)
+class Sort(AxisOp):
+    """`operands` in order along the axis. Elements that tie may come in any order.
+
+    `precedes` takes two lists of values. Without it there is one operand, an s32 or s64, which is to ascend.
+    """
+
+    keeps_axis: ClassVar[bool] = True
+    operands: tuple[Node, ...]
+    precedes: Function | None
+    bitonic: bool
+
+
+@dataclass(eq=False, repr=False)
 class Pick(Node):
     """One result of a node that has several."""
 
@@ -243,6 +270,10 @@ class Kernel:
     @cached_property
     def axis_ops(self) -> list[AxisOp]:
         return [node for node in self.nodes if isinstance(node, AxisOp)]
+
+    @cached_property
+    def dots(self) -> list[Dot]:
+        return [node for node in self.nodes if isinstance(node, Dot)]
 
     @cached_property
     def accesses(self) -> list[Load | Store]:

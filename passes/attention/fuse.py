@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice, takewhile
 
+from hlo import marks
 from hlo.ir import Computation, Instruction, Module, post_order
 from hlo.kernel.ir import Dot, Refusal
 from hlo.kernel.lower.kernel import lower
@@ -18,7 +19,6 @@ from hlo.passes.attention.region import MOVES, Scores
 from hlo.passes.attention.softmax import Softmax
 from hlo.passes.attention.sums import ScoreSums, Sum
 from hlo.passes.attention.widen import widen, widen_after
-from hlo.passes.fusion import reasons
 from hlo.passes.fusion.groups import free_instructions
 from hlo.passes.fusion.outline import outline, scheduled_computations
 from hlo.passes.options import Options
@@ -35,7 +35,7 @@ _SMALLEST_PLANE = 64  # rows; a mask with fewer is small enough to store
 def fuse_attention(module: Module, options: Options) -> bool:
     """Needs core HLO. Puts each `dot`, elementwise ops, softmax, `dot`, and its gradient, in fusions of their own.
 
-    On a GPU it then does the same where there is no softmax.
+    With matrix units it then does the same where there is no softmax.
     """
     changed = False
     for computation in scheduled_computations(module):
@@ -45,13 +45,13 @@ def fuse_attention(module: Module, options: Options) -> bool:
             try:
                 scores = _fusible_scores(computation, row_max, options)
             except Refusal as refusal:
-                reasons.record_missed_attention(row_max, str(refusal))
+                options.context.refuse(marks.NOT_ATTENTION, row_max, str(refusal))
                 changed = True
                 continue
             if scores:
                 attention.fuse_softmax(scores)
                 changed = True
-        for dot in dots if options.target.platform == "gpu" and not options.strict else ():
+        for dot in dots if options.target.has_matrix_units and not options.strict else ():
             chain = chains.find(dot) if dot in computation.instructions else None
             if chain and options.allows("attention", dot):
                 attention.fuse_chain(dot, chain)
@@ -120,7 +120,7 @@ class _Attention:
     def _outline_all(self, along_rows: Sequence[Sum], *others: Sequence[Sum]) -> None:
         """Sums of one kind share their scores where they can, as the gradients of keys and values do."""
         columns = [Sum(op, op) for op in self.scores.sums_over_rows()]
-        over_batch = [[Sum(op, op)] for op in self.scores.sums_over_batch() if self.options.target.platform == "gpu"]
+        over_batch = [[Sum(op, op)] for op in self.scores.sums_over_batch() if self.options.target.has_matrix_units]
         for waiting in ([*along_rows, *columns], *others, *filter(self._is_tiled, over_batch)):
             while waiting:
                 group = list(waiting[:1])

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from hlo import marks
 from hlo.dtypes import F64
 from hlo.indexing import Var, delinearize
 from hlo.ir import Instruction, post_order
 from hlo.kernel.ir import Refusal
 from hlo.kernel.lower.products import contracted_dims, free_size
 from hlo.kernel.lower.reductions import reduced_dims, reduced_operand_index, simple_combiner
-from hlo.kernel.lower.region import APPROXIMATE
 from hlo.passes.attention.region import FEW_ROWS, MOVES, Scores, paths_from_dots, source_of, spread
 
 _WIDEST_HEAD = 512
@@ -58,7 +58,7 @@ def find(row_max: Instruction, weight: Instruction) -> Softmax | None:
     if not scores.has_tiles():
         return None
     depth = max(math.prod(contracted_dims(op)) for op in scores.index if op.opcode == "dot")
-    is_widened = weight.attributes.get("frontend_attributes") == APPROXIMATE  # which turns divisions into products
+    is_widened = marks.APPROXIMATE.is_on(weight)  # which turns divisions into products
     if depth > _WIDEST_WITHOUT_DIVISION and not (is_widened or any(op.opcode == "divide" for op in scores.index)):
         return None  # a classifier's loss, whose logits are cheaper to store than to compute three times
     if depth > _WIDEST_HEAD:

@@ -8,13 +8,13 @@ from itertools import islice
 
 import numpy as np
 
+from hlo import marks
 from hlo.builder import Builder
 from hlo.dtypes import F32
 from hlo.ir import Computation, Instruction, post_order
 from hlo.kernel.lower.arithmetic import LN2
 from hlo.kernel.lower.graph import is_narrow
 from hlo.kernel.lower.reductions import simple_combiner
-from hlo.kernel.lower.region import APPROXIMATE
 from hlo.passes.attention.region import MOVES, Scores, constant_of, is_moderate, unmoved
 from hlo.passes.attention.softmax import Softmax
 
@@ -84,7 +84,8 @@ class _Widener:
         kept = [dim for dim in range(logits.shape.rank) if dim not in row_max.attributes["dimensions"]]
         difference = build.op("subtract", logits, build.broadcast(row_max, logits.dims, kept))
         power = build.op("multiply", difference, build.splat_like(difference, LN2)) if in_bits else difference
-        weight = build.op("exponential", power, frontend_attributes=APPROXIMATE)
+        weight = build.op("exponential", power)
+        marks.APPROXIMATE.set(weight)
         self.new[shifted], self.new[scores.weight] = difference, weight
         for move in post_order(shifted.operands[:1], lambda op: () if op in self.before else op.operands)[1:]:
             self.new |= {op: self._moved(move, self.new[op]) for op in (shifted, scores.weight)}
@@ -156,7 +157,7 @@ class _Widener:
                 return build.op("multiply", operands[0], self._reciprocal(op.operands[1]))
         result = build.op(op.opcode, *operands, shape=shape, **op.attributes)
         if (op.opcode == "tanh" and self.is_coarse) or (op.opcode == "exponential" and op not in self.before):
-            result.attributes["frontend_attributes"] = APPROXIMATE
+            marks.APPROXIMATE.set(result)
         return result
 
     def _reciprocal(self, broadcast: Instruction) -> Instruction:

@@ -21,3 +21,8 @@ KERNEL_OPCODES = (
     | {"gather", "scatter", "dynamic-slice", "dynamic-update-slice"}
     | {"reduce", "reduce-window", "sort", "dot", "convolution"}
 )
+# No expansion leaves one of these, whatever its type or shape.
+EXPANDED_OPCODES = frozenset(
+    {"batch-norm-grad", "batch-norm-inference", "batch-norm-training", "cholesky", "triangular-solve", "fft"}
+    | {"rng-bit-generator", "select-and-scatter", "topk", "scan"}
+)

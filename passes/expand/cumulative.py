@@ -68,7 +68,7 @@ def _block(dims: Sequence[int], along: Cumulative, options: Options) -> int | No
     length, columns = dims[along.dimension], math.prod(dims[along.dimension + 1 :])
     longest = _TILE >> (min(columns, _COLUMNS) - 1).bit_length()
     has_many_rows = columns == 1 and math.prod(dims) >= length * options.target.units
-    if length <= (4 * _TILE if has_many_rows else longest) or options.target.platform == "cpu":
+    if length <= (4 * _TILE if has_many_rows else longest) or options.target.scans_any_row:
         return None
     # A length that divides the whole saves a pass to cut off the padding. Registers hold a power of two.
     divisors = [size for size in range(longest, longest // 8, -1) if length % size == 0]

@@ -86,7 +86,7 @@ def _triangular_solve(options: Options, op: Instruction, a: Expr, b: Expr) -> Ex
 def _solve_lower(options: Options, unit_diagonal: bool, a: Expr, b: Expr) -> Expr:
     if a.dims[-1] <= _LARGEST_UNROLLED:
         return _unrolled(a, b, unit_diagonal)
-    if options.target.platform == "cpu":
+    if options.target.has_cheap_steps:
         return _by_blocks(a, b, 0, lambda _, block, rows: _substitute(block, rows, unit_diagonal))
     # Substitution has a step for each row, which a GPU is slow at. It is kept for when the quick way fails: on an
     # ill-conditioned system, or when a product spreads an infinity or NaN to earlier rows.

@@ -20,7 +20,7 @@ _RUN = 1024  # neighbouring updates share a copy, as one program makes them
 
 def spread_crowded_scatters(module: Module, options: Options) -> bool:
     """Needs: every scatter is direct. On a GPU, gives atomic updates more places to go, and combines those after."""
-    if options.target.platform != "gpu":
+    if not options.target.has_atomics:
         return False
 
     def spread(op: Instruction, target: Expr, indices: Expr, updates: Expr, *_: Expr) -> Expr | None:

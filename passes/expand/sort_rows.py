@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from hlo import marks
 from hlo.dtypes import S32
-from hlo.kernel.lower.ordered import BITONIC
 from hlo.passes.expand.expression import Expr, index_type, make_tuple, scalar_computation, where
 from hlo.passes.expand.sort_keys import word_type
 from hlo.passes.options import Options
@@ -106,7 +106,7 @@ def pad_rows(x: Expr, fill: int, multiple: int) -> Expr:
 
 def _block(length: int, longest: int, options: Options) -> int:
     """How much of a row one kernel sorts."""
-    return length if options.target.platform == "cpu" else min(length, longest)
+    return length if options.target.scans_any_row else min(length, longest)
 
 
 def _sort(values: Sequence[Expr], precedes: Precedes, block: int) -> Sequence[Expr]:
@@ -123,10 +123,10 @@ def _sort(values: Sequence[Expr], precedes: Precedes, block: int) -> Sequence[Ex
 def _network(values: Sequence[Expr], precedes: Precedes, *, bitonic: bool) -> Sequence[Expr]:
     types = [x.dtype for x in values for _ in range(2)]
     comparator = scalar_computation("precedes", types, lambda *pairs: precedes(pairs[::2], pairs[1::2]))
-    hint = {"frontend_attributes": BITONIC} if bitonic else {}
-    return (
-        values[0].apply("sort", *values[1:], dimensions=(values[0].rank - 1,), to_apply=comparator, **hint).elements()
-    )
+    result = values[0].apply("sort", *values[1:], dimensions=(values[0].rank - 1,), to_apply=comparator)
+    if bitonic:
+        marks.BITONIC.set(result.instruction)
+    return result.elements()
 
 
 def _merge(values: Sequence[Expr], precedes: Precedes, run_length: int, tile: int) -> Sequence[Expr]:

@@ -9,7 +9,6 @@ from hlo.kernel.ir import Kernel, Load, Refusal
 from hlo.kernel.lower.kernel import lower
 from hlo.kernel.lower.region import Region
 from hlo.kernel.lower.updates import update_of
-from hlo.passes.fusion import cost
 from hlo.passes.fusion.groups import Group
 from hlo.passes.fusion.outline import targets_of
 from hlo.passes.options import Options
@@ -46,8 +45,9 @@ class Estimator:
         inputs = {value: value.shape for value in group.inputs}
         region = Region(group.members, inputs, group.roots, [root.shape for root in group.roots], self.options.strict)
         kernel = lower(region, budget=_STEPS_PER_MEMBER * len(group.members) + 200)
+        target = self.options.target
         copied = sum(_copied_bytes(kernel, group, root) for root in group.roots if update_of(root))
-        return cost.seconds(kernel, self.options.target) + 2 * copied / self.options.target.bytes_per_second
+        return self.options.cost.kernel_seconds(kernel, target) + 2 * copied / target.bytes_per_second
 
     def _key(self, group: Group) -> Hashable:
         numbers: dict[Instruction, int] = {}

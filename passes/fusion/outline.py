@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from hlo import marks
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, post_order
 from hlo.kernel.lower.graph import is_narrow
 from hlo.kernel.lower.kernel import RULES
-from hlo.kernel.lower.region import SHARED
 from hlo.kernel.lower.updates import update_of
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.shape import tuple_of
@@ -85,7 +85,7 @@ def round_alike(op: Instruction, *copies: Instruction) -> None:
     """If `op` has several users, marks its copies to round as it would, however few users they have."""
     if len(op.users) > 1 and op.opcode not in ("convert", "select") and _rounding_can_differ(op):
         for copy in copies:
-            copy.attributes["frontend_attributes"] = SHARED
+            marks.SHARED.set(copy)
 
 
 def _rounding_can_differ(op: Instruction) -> bool:

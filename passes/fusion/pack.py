@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from hlo import marks
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module, post_order
-from hlo.kernel.analysis.sharing import in_place_pairs
 from hlo.kernel.lower.products import is_thin
 from hlo.kernel.lower.views import RULES as VIEWS
 from hlo.ops import ELEMENTWISE
+from hlo.passes.fusion.kinds import PACK, in_place_pairs
 from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.loops.stacks import is_unread
 from hlo.passes.memory.ordering import required_predecessors
@@ -28,10 +29,10 @@ _MOST_PRODUCTS = 4  # in one launch; each has its own tiles to compile
 
 
 def pack(module: Module, options: Options) -> bool:
-    """Merge small fusions that are at the same depth of the graph, and so independent, into `kCustom` fusions."""
-    if options.target.platform != "gpu":
+    """Merge small fusions that are at the same depth of the graph, and so independent, into packs."""
+    if not options.target.packs_kernels:
         return False
-    changed, earlier = False, required_predecessors(module)
+    changed, earlier = False, required_predecessors(module, options.context)
     limit = _SMALL_LAUNCHES * options.target.launch_seconds * options.target.bytes_per_second
     for computation in scheduled_computations(module):
         levels: dict[int, list[Instruction]] = {}
@@ -157,6 +158,7 @@ def _pack(computation: Computation, fusions: Sequence[Instruction]) -> None:
     outer = Builder(computation, fusions[0].metadata)
     packed = outer.op("fusion", *operands, shape=tuple_of(r.shape for r in results), kind="kCustom", calls=body)
     packed.name = "packed_fusion"
+    marks.FUSION_KIND.set(packed, PACK.name)
     elements = (outer.element(packed, number) for number in range(len(results)))
     replacements: dict[Instruction, Instruction] = {}
     for fusion in fusions:

@@ -11,6 +11,7 @@ from hlo.ir import Computation, Instruction, Module
 from hlo.kernel.ir import Refusal
 from hlo.kernel.lower.products import is_thin
 from hlo.kernel.lower.updates import update_of
+from hlo.passes.context import Context
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.estimator import Estimator
 from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
@@ -37,7 +38,7 @@ def fuse(module: Module, options: Options) -> bool:
         queue = _Queue(groups, estimator)
         queue.drain(pairs=False)
         queue.drain(pairs=True)
-        changed |= _rewrite(computation, groups)
+        changed |= _rewrite(computation, groups, options.context)
     return changed
 
 
@@ -112,7 +113,7 @@ class _Queue:
         shared = {*first.inputs, *first.roots}.intersection(last.inputs)
         if len(consumers) > _MAX_COPIES and len(shared) < len(last.inputs):
             return  # they would all have to wait for the operands of `last`
-        if last not in consumers and self.target.platform == "gpu" and _read_other_weights(first, last):
+        if last not in consumers and self.target.packs_kernels and _read_other_weights(first, last):
             return  # packed, they share a launch too, and each keeps its own tiles and CTAs
         saved = sum(value.shape.nbytes * (1 + (value in first.roots)) for value in shared)
         largest = max(first.nbytes, last.nbytes)
@@ -204,13 +205,13 @@ def _require_like_products(one: Group, other: Group) -> None:
         raise Refusal("its matrix products have different shapes")
 
 
-def _rewrite(computation: Computation, groups: Groups) -> bool:
+def _rewrite(computation: Computation, groups: Groups, context: Context) -> bool:
     """Replace each fusible group by a fusion."""
     fusible = [group for group in groups if group.fusible]
     replacements: dict[Instruction, Instruction] = {}
     for group in fusible:
         fusion, results = outline(computation, group.members, group.roots)
-        reasons.record(fusion, list(group.refusals))
+        reasons.record(fusion, list(group.refusals), context)
         replacements.update(zip(group.roots, results))
     computation.root = replacements.get(computation.root, computation.root)
     fused = {member for group in fusible for member in group.members if member.opcode != "constant"}

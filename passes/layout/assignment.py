@@ -13,7 +13,7 @@ from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.layout.classes import Classes, KernelUse, LayoutClass, View
 from hlo.passes.layout.views import Layout, operand_layout, result_layout, significant
 from hlo.passes.layout.walks import Walk, is_misaligned, walk_of
-from hlo.passes.layout.weights import turned_weights
+from hlo.passes.layout.weights import transposed_weights
 from hlo.passes.memory.copy_insertion import with_copies
 from hlo.passes.options import Options
 from hlo.passes.simplify.calls import flatten_call_graph
@@ -90,10 +90,14 @@ def _isolate_stated_layouts(module: Module) -> None:
 
 def _copy_weights(module: Module, options: Options) -> Iterator[tuple[Instruction, Shape]]:
     """Give loops their own copies of the weights that they read better in another layout, and state that layout."""
-    for computation in scheduled_computations(module) if options.target.platform == "gpu" else ():
+    for computation in scheduled_computations(module) if options.target.has_matrix_units else ():
         loops = [op for op in computation.instructions if op.opcode == "while" and op.operands[0].opcode == "tuple"]
         for loop in loops:
-            layouts = {slot: layout for slot, layout in turned_weights(loop) if options.allows("turn_weights", loop)}
+            layouts = {
+                slot: layout
+                for slot, layout in transposed_weights(loop, options.context)
+                if options.allows("turn_weights", loop)
+            }
             (old,) = loop.operands
             loop.set_operands([with_copies(computation, old, [(slot,) for slot in layouts])])
             computation.remove_if_dead(old)
@@ -172,14 +176,18 @@ class _Chooser:
     def _walk(self, instruction: Instruction) -> Walk:
         if instruction not in self._walks:
             key = kernel_key(instruction)
-            self._walks[instruction] = self._walks[key] = self._walks.get(key) or walk_of(instruction)
+            self._walks[instruction] = self._walks[key] = self._walks.get(key) or walk_of(
+                instruction, self._options.context
+            )
         return self._walks[instruction]
 
     def _cost(self, group: list[LayoutClass]) -> float:
-        cost, on_gpu = 0.0, self._options.target.platform == "gpu"
+        cost, has_matrix_units = 0.0, self._options.target.has_matrix_units
         for use in {use.instruction: use for array in group for use in array.kernels}.values():
             if use.instruction.operands:
-                cost += use.weight * self._walk(use.instruction).cost([array.layout for array in use.arrays], on_gpu)
+                cost += use.weight * self._walk(use.instruction).cost(
+                    [array.layout for array in use.arrays], has_matrix_units
+                )
         moving = {view.instruction: view for array in group for view in array.views if _moves_data(view)}
         return cost + sum(2 * view.weight * view.instruction.shape.nbytes for view in moving.values())
 

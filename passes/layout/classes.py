@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
 from hlo.ir import Computation, Instruction, Module, branches
-from hlo.kernel.loops.state import loop_in
+from hlo.passes.fusion import kinds
 from hlo.passes.layout.views import Layout, view_steps
 from hlo.passes.memory.sharing import in_place_pairs
 from hlo.shape import Shape, tuple_of
@@ -64,7 +64,7 @@ class Classes:
             arrays = [array for x in (*instruction.operands, instruction) for array in self.of(x)]
             if instruction.opcode == "bitcast":
                 self.bitcasts.append(instruction)
-            elif instruction.opcode == "fusion" and loop_in(instruction):
+            elif instruction.opcode == "fusion" and kinds.kind_of(instruction) is kinds.LOOP:
                 self.loop_kernels.append(instruction)
             elif (steps := view_steps(instruction)) is not None:
                 self.views.append(View(computation, instruction, steps, arrays[0], arrays[1], weight))

@@ -10,9 +10,9 @@ from hlo.convolutions import RESULT, as_layer
 from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
-from hlo.kernel.ir import Dot, Indirect, axes_of
-from hlo.kernel.lower.kernel import lower_fusion
+from hlo.kernel.ir import Indirect, axes_of
 from hlo.ops import ELEMENTWISE
+from hlo.passes.context import Context
 from hlo.passes.layout.views import Layout, significant
 from hlo.shape import Shape, row_major
 
@@ -43,7 +43,7 @@ class Walk:
     tile_axes: frozenset[Var] | None  # the axes of a matrix kernel's tiles, along any of which it reads equally well
     summed_axes: frozenset[Var] = frozenset()  # those of them that it sums along
 
-    def cost(self, layouts: Sequence[Layout | None], on_gpu: bool) -> float:
+    def cost(self, layouts: Sequence[Layout | None], has_matrix_units: bool) -> float:
         """The bytes wasted under these layouts of the operands and results. An undecided one wastes nothing."""
         cost, minors = 0.0, []
         for access in self.accesses:
@@ -59,7 +59,7 @@ class Walk:
                 cost += _SCATTERED * shape.nbytes
             else:
                 minors.append((pace, access))
-                if on_gpu and self.tile_axes and is_misaligned(shape, stored[0]):
+                if has_matrix_units and self.tile_axes and is_misaligned(shape, stored[0]):
                     cost += _MISALIGNED * shape.nbytes
         if self.tile_axes is not None:
             return cost
@@ -80,17 +80,17 @@ def _array_shapes(instruction: Instruction) -> list[Shape]:
     return [leaf for x in (*instruction.operands, instruction) for _, leaf in x.shape.leaves()]
 
 
-def walk_of(instruction: Instruction) -> Walk:
+def walk_of(instruction: Instruction, context: Context) -> Walk:
     """Read off the addresses of the kernel that the instruction is, or would be alone."""
     shapes = _array_shapes(instruction)
     if not instruction.shape.nbytes:  # the copy of an empty array has no kernel
         return _row_major_walk(shapes)
     try:
-        kernel = lower_fusion(instruction if instruction.opcode == "fusion" else _wrapped(instruction))
+        kernel = context.kernel(instruction if instruction.opcode == "fusion" else _wrapped(instruction))
     except UnsupportedError:
         return _row_major_walk(shapes)
     accesses, channels = [], _channels(instruction)
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    dots = kernel.dots
     for node in kernel.accesses:
         array = node.buffer.number + (len(instruction.operands) if node.buffer.role == "result" else 0)
         shape = shapes[array]

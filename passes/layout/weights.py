@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from hlo.ir import Instruction
+from hlo.passes.context import Context
 from hlo.passes.layout.views import Layout
 from hlo.passes.layout.walks import walk_of
 from hlo.passes.loops.trip_count import trip_count
@@ -19,7 +20,7 @@ _FEWEST_TRIPS = 16
 _MAX_BYTES = 12 << 20  # for one loop; larger weights stream from memory at full speed in either layout
 
 
-def turned_weights(loop: Instruction) -> Iterator[tuple[int, Layout]]:
+def transposed_weights(loop: Instruction, context: Context) -> Iterator[tuple[int, Layout]]:
     """Each such slot of the loop's state, with its layout."""
     body, room = loop.attributes["body"], _MAX_BYTES
     is_taken_apart = bool(loop.users) and all(user.opcode == "get-tuple-element" for user in loop.users)
@@ -29,7 +30,7 @@ def turned_weights(loop: Instruction) -> Iterator[tuple[int, Layout]]:
     for slot, value in enumerate(body.root.operands):
         if slot in used or value.shape.nbytes > room or not _is_only_read_by_kernels(loop, slot):
             continue
-        summed = {dim for user in value.users if user is not body.root for dim in _summed_dims(user, value)}
+        summed = {dim for user in value.users if user is not body.root for dim in _summed_dims(user, value, context)}
         if len(summed) == 1 and (minor := summed.pop()) != value.shape.rank - 1:
             room -= value.shape.nbytes
             yield slot, (minor, *(dim for dim in row_major(value.shape.rank) if dim != minor))
@@ -49,9 +50,9 @@ def _is_only_read_by_kernels(loop: Instruction, slot: int) -> bool:
     )
 
 
-def _summed_dims(fusion: Instruction, value: Instruction) -> Iterator[int]:
+def _summed_dims(fusion: Instruction, value: Instruction, context: Context) -> Iterator[int]:
     """The dimensions of an operand that the fusion's matrix products sum over, or else its last."""
-    walk = walk_of(fusion)
+    walk = walk_of(fusion, context)
     for access in walk.accesses:
         if access.array < len(fusion.operands) and fusion.operands[access.array] is value:
             paces = enumerate(access.paces)

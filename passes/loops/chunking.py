@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from hlo.builder import Builder
 from hlo.dtypes import S32, S64
 from hlo.ir import Computation, Instruction
+from hlo.kernel.loops.state import Induction
 from hlo.passes.loops.motion import Invariants
 from hlo.passes.loops.state import Loop
-from hlo.passes.loops.trip_count import Induction, set_trip_count
+from hlo.passes.loops.trip_count import set_trip_count
 from hlo.passes.simplify.match import splat_value
 
 

@@ -5,9 +5,10 @@ from hlo.builder import Builder
 from hlo.ir import Instruction, Module, branches
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.loops.state import pure_instructions
-from hlo.passes.options import Options, Target
+from hlo.passes.options import Options
 from hlo.passes.simplify.match import splat_value
 from hlo.passes.simplify.rewriter import substitute
+from hlo.passes.target import Target
 
 _PLUMBING = frozenset({"parameter", "tuple", "get-tuple-element", "constant"})
 _FUSIBLE = ELEMENTWISE | {"broadcast", "iota", "reshape", "slice", "dynamic-slice"}

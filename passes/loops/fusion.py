@@ -4,30 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from hlo import marks
 from hlo.builder import Builder
 from hlo.dtypes import S32, S64
 from hlo.ir import Computation, Instruction, Module, has_side_effect
-from hlo.kernel.ir import Constant, Node, Reduce, Refusal
+from hlo.kernel.ir import Refusal
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.loops.lower import lower_loop
-from hlo.kernel.loops.reader import Counting
 from hlo.kernel.loops.state import batch_candidates, following, loop_in, reads_slot, updates_in_memory
 from hlo.passes.loops.trip_count import induction_variable
-from hlo.passes.options import Options, Target
+from hlo.passes.options import Options
 from hlo.passes.simplify.match import splat_value
 from hlo.shape import tuple_of
 
+LOOP_KIND = "loop"
+
 _MAX_INSTRUCTIONS = 3000
 _MAX_DEPTH = 6
-_MAX_NODES = 2000  # beyond this Triton takes many seconds
-_MAX_CPU_NODES = 600  # a launch costs a CPU little, so there is less to gain
-_MAX_COOPERATING_ITEMS = 8192
-_TRIP_CYCLES = 1200  # of the least that a loop of kernels takes, as does a heat equation on 8,192 points
-_MAX_REGISTERS = 256  # a kernel that spills much takes half a minute to compile
-_THREADS = 512  # of a program whose items cooperate
-_LANES = 128
-_REDUCTION_CYCLES = 150
-_RELOAD_CYCLES = 500
 
 
 def fuse_loops(module: Module, options: Options) -> bool:
@@ -35,23 +28,28 @@ def fuse_loops(module: Module, options: Options) -> bool:
     changed, pending = False, [module.entry]
     for computation in pending:
         for op in [op for op in computation.instructions if op.opcode in ("while", "conditional")]:
+            earlier_refusal = marks.NOT_LOOP_KERNEL.of(op)
             if op.opcode == "while" and _fuse(computation, op, options):
                 changed = True
             else:
+                changed |= marks.NOT_LOOP_KERNEL.of(op) != earlier_refusal
                 pending += op.callees()
     return changed
 
 
 def loop_kernel(fusion: Instruction, options: Options) -> LoopKernel:
     """The kernel of a loop fusion. Raises `Refusal` if it has none."""
+    return options.context.once(("loop", options.target, options.strict), fusion, lambda: _cheapest(fusion, options))
+
+
+def _cheapest(fusion: Instruction, options: Options) -> LoopKernel:
     outermost = loop_in(fusion)
-    assert outermost is not None
     loops = _nest(outermost)
     counters = {}
     for loop in loops:
         found = induction_variable(loop)
         if found and 1 < found.trips < 2**31 and loop.shape.elements[found.slot].dtype in (S32, S64):
-            counters[loop] = Counting(*found)
+            counters[loop] = found
     # Under `vmap` the test and the body each work out which items go on, and must agree to the bit.
     is_mapped = any(loop.attributes["condition"].root.opcode == "reduce" for loop in loops)
     kernels, reason = [], "its state is too large for registers"
@@ -61,46 +59,15 @@ def loop_kernel(fusion: Instruction, options: Options) -> LoopKernel:
         except Refusal as refusal:
             reason = str(refusal)
             continue
-        if _is_worthwhile(kernel, options.target):
-            kernels.append(kernel)
-        reason = "a trip has so much to do that it is faster as separate kernels"
+        try:
+            kernels.append((options.cost.trip_cycles(kernel, options.target), kernel))
+        except Refusal as refusal:
+            reason = str(refusal)
         if not kernel.cooperates:
             break  # the others have fewer items, each with more to do
     if not kernels:
         raise Refusal(reason)
-    return min(kernels, key=_cycles)
-
-
-def _is_worthwhile(kernel: LoopKernel, target: Target) -> bool:
-    if target.platform == "cpu":
-        return not kernel.cooperates and len(kernel.nodes) <= _MAX_CPU_NODES
-    fits = not kernel.cooperates or (kernel.items is not None and kernel.items.size <= _MAX_COOPERATING_ITEMS)
-    is_small = len(kernel.nodes) <= _MAX_NODES and _registers(kernel) <= _MAX_REGISTERS
-    # As separate kernels, each reduction, each test of the data and each inner loop would take launches of its own.
-    pauses = sum(isinstance(node, Reduce) for node in kernel.nodes) + len(kernel.loops) + bool(kernel.loop.proceed)
-    return fits and is_small and (not kernel.cooperates or _cycles(kernel) <= _TRIP_CYCLES * pauses)
-
-
-def _inside(kernel: LoopKernel) -> set[Node]:
-    trips = {loop.axis for loop in kernel.loops}
-    return {node for node in kernel.nodes if not trips.isdisjoint(node.axes)}
-
-
-def _registers(kernel: LoopKernel) -> int:
-    """How many values a thread holds for the whole loop: the state, and what is worked out before it."""
-    inside = _inside(kernel)
-    hoisted = {x for node in inside for x in node.inputs if x not in inside and not isinstance(x, Constant)}
-    each = -(-kernel.items.size // _THREADS) if kernel.items and kernel.cooperates else 1
-    return sum(each if kernel.items in node.axes else 1 for node in (*hoisted, *kernel.loop.carried))
-
-
-def _cycles(kernel: LoopKernel) -> int:
-    """Roughly what one trip takes on one multiprocessor."""
-    inside = _inside(kernel)
-    if not kernel.cooperates or kernel.items is None:
-        return len(inside)
-    work = sum(-(-kernel.items.size // _LANES) if kernel.items in node.axes else 1 for node in inside)
-    return work + _REDUCTION_CYCLES * sum(isinstance(node, Reduce) for node in inside) + _RELOAD_CYCLES * kernel.reloads
+    return min(kernels, key=lambda pair: pair[0])[1]
 
 
 def _nest(outermost: Instruction) -> list[Instruction]:
@@ -134,7 +101,8 @@ def _fuse(computation: Computation, loop: Instruction, options: Options) -> bool
             kernel = loop_kernel(trial, options)
         finally:
             trial.set_operands(())
-    except Refusal:
+    except Refusal as refusal:
+        options.context.refuse(marks.NOT_LOOP_KERNEL, loop, str(refusal))
         return False
     if not options.allows("fuse_loop", loop):
         return False
@@ -167,6 +135,9 @@ def _outline(loop: Instruction, slots: list[int], overwritten: Collection[int]) 
             else build.splat(splat, value.dtype, value.dims)
         )
     inner = body.add(loop.clone([build.op("tuple", *initial)]))
+    marks.NOT_LOOP_KERNEL.clear(inner)
     body.root = build.op("tuple", *(build.element(inner, slot) for slot in slots))
     shape = tuple_of(loop.shape.elements[slot] for slot in slots)
-    return Instruction("fusion", shape, operands, {"kind": "kCustom", "calls": body}, loop.metadata, "while_fusion")
+    fusion = Instruction("fusion", shape, operands, {"kind": "kCustom", "calls": body}, loop.metadata, "while_fusion")
+    marks.FUSION_KIND.set(fusion, LOOP_KIND)
+    return fusion

@@ -37,7 +37,7 @@ class _Stack(NamedTuple):
 
 def recompute_stacks(module: Module, options: Options) -> bool:
     """Ensures that no later loop reads a large stacked value that follows cheaply from others, or from far less."""
-    if options.strict or options.target.platform != "gpu":
+    if options.strict or not options.target.favours_recomputation:
         return False
     changed = False
     for forward in loops(module):

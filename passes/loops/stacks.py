@@ -1,6 +1,6 @@
 """The arrays that a counted loop fills one row on each trip, such as a scan's outputs. They need no clearing first."""
 
-from hlo.attributes import Verbatim
+from hlo import marks
 from hlo.ir import Instruction, Module
 from hlo.passes.loops.chunking import row_walk
 from hlo.passes.loops.state import Loop, Slot, loops
@@ -8,7 +8,6 @@ from hlo.passes.loops.trip_count import induction_variable
 from hlo.passes.options import Options
 from hlo.passes.simplify.match import splat_value
 
-_UNREAD = Verbatim('{unread="true"}')
 _SMALLEST = 1 << 20  # bytes; smaller arrays are cleared together, in one launch
 
 
@@ -29,16 +28,16 @@ def filled_stacks(loop: Loop) -> dict[Slot, Instruction]:
 
 def mark_unread_fills(module: Module, options: Options) -> bool:
     """Ensures that only the fills that a loop wholly overwrites are marked. The input's own marks are not trusted."""
-    stale = [op for c in module.computations() for op in c.instructions if _is_marked(op)]
+    stale = [op for c in module.computations() for op in c.instructions if marks.UNREAD.is_on(op)]
     for op in stale:
-        del op.attributes["frontend_attributes"]
+        marks.UNREAD.clear(op)
     changed = bool(stale)
     for loop in loops(module):
         large = [slot for slot in filled_stacks(loop) if slot.initial.shape.nbytes >= _SMALLEST]
         cleared = [s for s in large if splat_value(s.initial) is not None and options.allows("unread_fill", s.initial)]
         for slot in cleared:
             slot.initial = loop.outside.splat_like(slot.initial, splat_value(slot.initial))
-            slot.initial.attributes["frontend_attributes"] = _UNREAD
+            marks.UNREAD.set(slot.initial)
         if cleared:
             loop.commit()
             changed = True
@@ -47,8 +46,4 @@ def mark_unread_fills(module: Module, options: Options) -> bool:
 
 def is_unread(fusion: Instruction) -> bool:
     """Whether the fusion's result needs its memory and no values."""
-    return _is_marked(fusion.attributes["calls"].root)
-
-
-def _is_marked(op: Instruction) -> bool:
-    return op.attributes.get("frontend_attributes") == _UNREAD
+    return marks.UNREAD.is_on(fusion.attributes["calls"].root)

@@ -1,23 +1,14 @@
 """How many times a counted loop runs."""
 
 import re
-from typing import NamedTuple
 
 from hlo.attributes import Verbatim
 from hlo.ir import Computation, Instruction, Module
+from hlo.kernel.loops.state import Induction
 from hlo.passes.options import Options
 from hlo.passes.simplify.match import splat_value
 from hlo.passes.simplify.ranges import dtype_range
 from hlo.passes.simplify.rules.conditions import MIRRORED
-
-
-class Induction(NamedTuple):
-    """The element of the state that the condition tests. On trip n, counting from 0, it is `start + n * step`."""
-
-    slot: int
-    start: int
-    step: int
-    trips: int
 
 
 def induction_variable(loop: Instruction) -> Induction | None:

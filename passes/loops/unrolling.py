@@ -21,7 +21,7 @@ def unroll_loops(module: Module, options: Options) -> bool:
     go from one buffer to another and back instead.
     """
     changed = False
-    for flow in analyze(module).walk():
+    for flow in analyze(module, options.context).walk():
         for loop, inner in flow.nested.items():
             factor = _factor(loop, inner[1]) if loop.opcode == "while" else 1
             if factor > 1 and options.allows("unroll_loop", loop):

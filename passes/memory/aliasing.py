@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from hlo.ir import Computation, Instruction, Module, branches
-from hlo.passes.memory.sharing import FORWARDING, in_place_pairs, may_share
+from hlo.passes.context import Context
+from hlo.passes.memory.sharing import FORWARDING, Sharing, in_place_pairs
 from hlo.shape import Shape, ShapeIndex
 
 
@@ -76,6 +77,7 @@ class Flow:
 
     computation: Computation
     order: list[Instruction]
+    sharing: Sharing
     values: dict[Instruction, Tree] = field(default_factory=dict)
     defined: dict[Instruction, list[Value]] = field(default_factory=dict)  # has no key for an op that only renames
     parameters: list[Value] = field(default_factory=list)
@@ -100,7 +102,7 @@ class Flow:
             return self.initial_state[writer][read] == 1
         target = written.sites[0].operand if written.previous is read else None
         return writer.opcode != "conditional" and all(
-            number == target or may_share(writer, number, written.number)
+            number == target or self.sharing.allows(writer, number, written.number)
             for number, operand in enumerate(writer.operands)
             if read in leaves(self.values[operand])
         )
@@ -113,9 +115,9 @@ class Flow:
                 yield from flow.walk()
 
 
-def analyze(module: Module) -> Flow:
+def analyze(module: Module, context: Context) -> Flow:
     """The entry's flow. No two loops or conditionals may share a computation."""
-    flow = _analyze(module.entry)
+    flow = _analyze(module.entry, Sharing(context))
     results = {index: number for number, index in enumerate(flow.result_indices)}
     parameters = {(value.instruction.attributes["number"], value.index): value for value in flow.parameters}
     for alias in module.aliases:
@@ -123,8 +125,8 @@ def analyze(module: Module) -> Flow:
     return flow
 
 
-def _analyze(computation: Computation) -> Flow:
-    flow = Flow(computation, computation.post_order())
+def _analyze(computation: Computation, sharing: Sharing) -> Flow:
+    flow = Flow(computation, computation.post_order(), sharing)
     values = flow.values
     for instruction in flow.order:
         opcode, operands = instruction.opcode, instruction.operands
@@ -166,7 +168,7 @@ def _nest(shape: Shape, values: Iterator[Value]) -> Tree:
 
 
 def _link_loop(flow: Flow, loop: Instruction, results: list[Value]) -> None:
-    condition, body = _analyze(loop.attributes["condition"]), _analyze(loop.attributes["body"])
+    condition, body = (_analyze(loop.attributes[key], flow.sharing) for key in ("condition", "body"))
     flow.nested[loop] = [condition, body]
     condition.is_condition = True
     body.homes = dict(enumerate(body.parameters))
@@ -181,7 +183,7 @@ def _link_loop(flow: Flow, loop: Instruction, results: list[Value]) -> None:
 
 def _link_conditional(flow: Flow, conditional: Instruction, results: list[Value]) -> None:
     """Tie each result to the operand, if any, that the first such branch updates in place or passes through."""
-    flows = flow.nested[conditional] = [_analyze(branch) for branch in branches(conditional)]
+    flows = flow.nested[conditional] = [_analyze(branch, flow.sharing) for branch in branches(conditional)]
     taken = set(leaves(flow.values[conditional.operands[0]]))
     arguments: list[dict[Value, Value]] = []  # for each branch, from its parameters to the caller's values
     parameters: list[dict[Value, Value]] = []  # and back

@@ -14,6 +14,7 @@ from hlo.alignment import aligned
 from hlo.attributes import Literal
 from hlo.errors import InternalError
 from hlo.ir import Computation, Instruction, Module
+from hlo.passes.context import Context
 from hlo.passes.memory.aliasing import Flow, Tree, Value, analyze, leaves
 from hlo.passes.memory.arena import Block, place_blocks
 from hlo.passes.memory.place import Place
@@ -68,11 +69,13 @@ class BufferAssignment:
         return "\n".join(lines) + "\n"
 
 
-def assign_buffers(module: Module, scratch_bytes: Mapping[Instruction, int] | None = None) -> BufferAssignment:
+def assign_buffers(
+    module: Module, scratch_bytes: Mapping[Instruction, int] | None = None, context: Context | None = None
+) -> BufferAssignment:
     """Needs copy insertion and scheduling. A donated parameter is given the place of the result that it becomes."""
     if not module.is_scheduled:
         raise InternalError("buffer assignment needs a scheduled module")
-    entry = analyze(module)
+    entry = analyze(module, context or Context())
     assignment = BufferAssignment(module)
     flows = list(entry.walk())
     plans: dict[Flow, list[Buffer]] = {}

@@ -15,9 +15,10 @@ from typing import TypeAlias
 from hlo.alignment import ALIGNMENT
 from hlo.errors import InternalError
 from hlo.ir import Computation, Instruction, branches
+from hlo.passes.context import Context
 from hlo.passes.memory.buffers import BufferAssignment
 from hlo.passes.memory.place import Place
-from hlo.passes.memory.sharing import in_place_pairs, may_share
+from hlo.passes.memory.sharing import Sharing, in_place_pairs
 from hlo.shape import Shape
 
 
@@ -33,14 +34,14 @@ class _Array:
 _Tree: TypeAlias = "_Array | list[_Tree]"
 
 
-def check_buffers(assignment: BufferAssignment) -> None:
+def check_buffers(assignment: BufferAssignment, context: Context | None = None) -> None:
     """Raise `InternalError` unless every value stays intact until its last read and every result reaches its place."""
-    _Checker(assignment).check_entry()
+    _Checker(assignment, Sharing(context or Context())).check_entry()
 
 
 class _Checker:
-    def __init__(self, assignment: BufferAssignment) -> None:
-        self.assignment = assignment
+    def __init__(self, assignment: BufferAssignment, sharing: Sharing) -> None:
+        self.assignment, self.sharing = assignment, sharing
         # For each memory that may be written: its size, and its intact arrays with their offsets, in order.
         self.sizes = {("arena", 0): assignment.arena_bytes}
         for number, (_, shape) in enumerate(assignment.module.result_shape.leaves()):
@@ -111,7 +112,7 @@ class _Checker:
         for number, arrays in enumerate(inputs):
             for array in (array for array in arrays if array.destroyer):
                 over = starts.get((array.place, array.nbytes))
-                if over is None or not (updates.get(over) == number or may_share(instruction, number, over)):
+                if over is None or not (updates.get(over) == number or self.sharing.allows(instruction, number, over)):
                     raise _fault(f"{instruction.describe()} overwrites %{array.maker.name} while it reads it")
 
     def loop(self, loop: Instruction, initial: list[_Array], results: list[_Array]) -> None:

@@ -22,7 +22,7 @@ def insert_copies(module: Module, options: Options) -> bool:
     """
     changed = flatten_call_graph(module, options)
     while True:
-        flows = list(analyze(module).walk())
+        flows = list(analyze(module, options.context).walk())
         for find in (_forbidden_overwrites, _misplaced_results, _impossible_orders):
             if sites := [site for flow in flows for site in find(flow)]:
                 break

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hlo.ir import Instruction, Module
+from hlo.passes.context import Context
 from hlo.passes.memory.aliasing import Flow, Site, Value, analyze
 
 
@@ -51,9 +52,9 @@ def predecessors(flow: Flow) -> dict[Instruction, list[Instruction]]:
     return edges
 
 
-def required_predecessors(module: Module) -> dict[Instruction, list[Instruction]]:
+def required_predecessors(module: Module, context: Context) -> dict[Instruction, list[Instruction]]:
     """`predecessors` over the whole module, for a pass that merges or moves instructions after copy insertion."""
-    return {writer: before for flow in analyze(module).walk() for writer, before in predecessors(flow).items()}
+    return {writer: before for flow in analyze(module, context).walk() for writer, before in predecessors(flow).items()}
 
 
 def _break_cycles(order: list[Instruction], found: list[Hazard]) -> None:

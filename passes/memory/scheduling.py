@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from hlo.ir import Instruction, Module, has_side_effect, post_order
+from hlo.passes.context import Context
 from hlo.passes.memory.aliasing import Flow, Value, analyze
 from hlo.passes.memory.ordering import predecessors
 from hlo.passes.options import Options
@@ -24,7 +25,7 @@ def schedule(module: Module, options: Options) -> bool:
     changed = flatten_call_graph(module, options) or not module.is_scheduled
     for computation in module.computations():  # those inside a kernel need only some valid order
         computation.instructions = dict.fromkeys(computation.post_order())
-    for flow in analyze(module).walk():
+    for flow in analyze(module, options.context).walk():
         order = _best_order(flow, {})
         changed |= order != list(flow.computation.instructions)
         flow.computation.instructions = dict.fromkeys(order)
@@ -32,9 +33,9 @@ def schedule(module: Module, options: Options) -> bool:
     return changed
 
 
-def reschedule(module: Module, scratch_bytes: Mapping[Instruction, int]) -> None:
+def reschedule(module: Module, scratch_bytes: Mapping[Instruction, int], context: Context | None = None) -> None:
     """Lowers the peak of a scheduled module again, now that it is known what working space its kernels take."""
-    for flow in analyze(module).walk():
+    for flow in analyze(module, context or Context()).walk():
         if any(map(scratch_bytes.get, flow.order)):
             flow.computation.instructions = dict.fromkeys(_best_order(flow, scratch_bytes))
 
@@ -65,7 +66,7 @@ def _best_order(flow: Flow, scratch_bytes: Mapping[Instruction, int]) -> list[In
 class _Usage:
     """The temporary buffers that each instruction makes and reads. A buffer is named by the start of its chain."""
 
-    def __init__(self, flow: Flow, scratch_bytes: Mapping[Instruction, int]) -> None:
+    def __init__(self, flow: Flow, scratch_bytes: Mapping[Instruction, int], context: Context | None = None) -> None:
         self.scratch = {instruction: scratch_bytes.get(instruction, 0) for instruction in flow.order}
         self.made = dict.fromkeys(flow.order, 0)
         self.reads: dict[Instruction, list[Value]] = {instruction: [] for instruction in flow.order}

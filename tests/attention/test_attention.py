@@ -6,12 +6,12 @@ from scipy.special import softmax
 
 import hlo
 from hlo.frontends.jax.tracing import trace_to_hlo
-from hlo.kernel.analysis.sharing import is_packed
 from hlo.kernel.ir import Dot
 from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
-from hlo.passes.options import Options
+from hlo.passes.fusion.kinds import PACK, kind_of
 from tests.attention.programs import PROGRAMS, causal, qkv, with_gradient
+from tests.options import for_h100
 
 QUICK = {"causal", "hidden_rows", "softmax_where", "decoding", "grouped_heads", "length_in_an_array", "long_f32"}
 QUICK |= {"learned_bias", "paged", "shared_rotary_keys", "shared_keys", "crossed_batches"}
@@ -44,7 +44,7 @@ def test_scores_never_reach_memory(name):
     fn, args = PROGRAMS[name]()
     (_, queries, heads, _), keys = args[0].shape, args[1].shape[1]
     module = hlo.parse(trace_to_hlo(fn, *args))
-    pipeline.optimize(module, Options())
+    pipeline.optimize(module, for_h100())
     stored = [shape for op in module.entry.instructions if op.opcode == "fusion" for _, shape in op.shape.leaves()]
     assert stored
     assert all(shape.size != heads * queries * keys for shape in stored)
@@ -60,8 +60,8 @@ def test_a_cache_is_read_where_it_lies(name):
 def test_heads_that_share_part_of_their_keys_use_the_matrix_units_throughout():
     fn, args = PROGRAMS["shared_rotary_keys"]()
     module = hlo.parse(trace_to_hlo(fn, *args))
-    pipeline.optimize(module, Options())
-    fusions = [op for op in module.entry.instructions if op.opcode == "fusion" and not is_packed(op)]
+    pipeline.optimize(module, for_h100())
+    fusions = [op for op in module.entry.instructions if op.opcode == "fusion" and kind_of(op) is not PACK]
     stated = [sum(op.opcode == "dot" for op in fusion.attributes["calls"].instructions) for fusion in fusions]
     assert [sum(isinstance(node, Dot) for node in lower_fusion(fusion).nodes) for fusion in fusions] == stated
 

@@ -9,9 +9,9 @@ import hlo
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
 from hlo.passes.attention import chains
-from hlo.passes.options import Options
 from tests.attention.programs import F32, normal, qkv, scored, with_gradient
 from tests.attention.test_attention import exact
+from tests.options import for_h100
 
 QUERIES, KEYS = 140, 300
 
@@ -75,7 +75,7 @@ def at_any_size(monkeypatch):
 
 def stores_scores(fn, args, **options):
     module = hlo.parse(trace_to_hlo(fn, *args))
-    pipeline.optimize(module, Options(**options))
+    pipeline.optimize(module, for_h100(**options))
     stored = [shape for op in module.entry.instructions if op.opcode == "fusion" for _, shape in op.shape.leaves()]
     heads = args[0].shape[2] if args[0].ndim == 4 else 1
     return any(shape.size == heads * QUERIES * KEYS for shape in stored)

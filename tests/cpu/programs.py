@@ -118,5 +118,5 @@ def problem(name: str) -> tuple[Module, list[np.ndarray]]:
 def compiled(module: Module, *, threads: int, vector_bits: int | None = None) -> Executable:
     """For a machine that need not be this one: code for any number of threads and any vector width runs anywhere."""
     host = host_target()
-    target = replace(host, units=threads, architecture=vector_bits or host.architecture)
+    target = replace(host, units=threads, vector_bits=vector_bits or host.vector_bits)
     return compile_module(module, "cpu", Options(target=target))

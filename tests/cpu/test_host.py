@@ -52,7 +52,7 @@ def test_a_processor_named_in_cc_is_the_one_built_for(monkeypatch):
         pytest.skip("names an x86 processor")
     monkeypatch.setenv("CC", shlex.join([*native.find_compiler("c"), "-march=x86-64"]))
     x = problem("bias")[1][1][:3]
-    assert host.host_target().architecture == 128
+    assert host.host_target().vector_bits == 128
     assert (hlo.compile(DOUBLE, "cpu")(x)[0] == 2 * x).all()
 
 

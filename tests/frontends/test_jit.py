@@ -232,10 +232,12 @@ def test_clear_cache_traces_again():
 
 
 def test_dropping_a_function_frees_its_program(monkeypatch):
-    from hlo.backends.runtime import launcher
+    from hlo.backends import interface
 
-    loaded, load = [], launcher.load
-    monkeypatch.setattr(launcher, "load", lambda *a, **k: (loaded.append(weakref.ref(p := load(*a, **k))), p)[1])
+    loaded, load = [], interface.load_native
+    monkeypatch.setattr(
+        interface, "load_native", lambda *a, **k: (loaded.append(weakref.ref(p := load(*a, **k))), p)[1]
+    )
     fn = hlo_jit(lambda x: x * 7)
     assert fn(2) == 14
     del fn

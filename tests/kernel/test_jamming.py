@@ -12,11 +12,12 @@ import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import generate
 from hlo.frontends.jax.tracing import trace_to_hlo
-from hlo.kernel.analysis.sharing import is_packed, parts
 from hlo.kernel.lower.kernel import lower_fusion
 from hlo.kernel.transform import jamming
 from hlo.passes import pipeline
+from hlo.passes.fusion.kinds import PACK, kind_of, parts
 from hlo.passes.options import Options
+from tests.options import for_h100
 
 
 def depthwise(x, w, **options):
@@ -75,9 +76,9 @@ def module_of(name):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_some_kernel_is_jammed(name):
     module = module_of(name)
-    pipeline.optimize(module, Options())
+    pipeline.optimize(module, for_h100())
     fusions = [op for op in module.entry.instructions if op.opcode == "fusion"]
-    fusions = [part for op in fusions for part in ([x for x, _, _ in parts(op)] if is_packed(op) else [op])]
+    fusions = [part for op in fusions for part in ([x for x, _, _ in parts(op)] if kind_of(op) is PACK else [op])]
     pairs = [(k, jamming.jammed(jamming.jammed_window(k, contract=True))) for k in map(lower_fusion, fusions)]
     assert any(len(wider.stores) > len(kernel.stores) for kernel, wider in pairs)
 

@@ -5,8 +5,9 @@ import pytest
 
 import hlo
 from hlo.backends.compile import compile_module
-from hlo.kernel.analysis.sharing import may_share
 from hlo.kernel.lower.kernel import lower_fusion
+from hlo.passes.context import Context
+from hlo.passes.memory.sharing import Sharing
 
 BACKENDS = ["triton-interpreter", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
 # The operands' dimensions, the joined dimension, the result's layout, and how many stores that makes if it is settled.
@@ -55,4 +56,4 @@ def test_a_join_does_not_overwrite_what_another_of_its_stores_reads():
           x = f32[4,128] parameter(0)  y = f32[4,64] parameter(1)
           ROOT f = f32[4,128] fusion(x, y), kind=kLoop, calls=body
         }""")
-    assert not may_share(module.entry.root, 0, 0)
+    assert not Sharing(Context()).allows(module.entry.root, 0, 0)

@@ -14,11 +14,12 @@ from hlo.backends.triton.schedule import plain
 from hlo.backends.triton.toolchain.build import build
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.kernel.analysis.accesses import contiguous_run
-from hlo.kernel.analysis.sharing import is_packed
 from hlo.kernel.analysis.structure import analyse, points
 from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
+from hlo.passes.fusion.kinds import PACK, kind_of
 from hlo.passes.options import Options
+from tests.options import for_h100
 
 
 def noise(*shape):
@@ -140,8 +141,10 @@ def test_no_kernel_of_whole_rows_reads_their_array_by_columns_too():
 
     shape = jax.ShapeDtypeStruct((4096, 512), jnp.float32)
     module = hlo.parse(trace_to_hlo(jax.value_and_grad(lambda a, b: loss(a @ b.T), (0, 1)), shape, shape))
-    pipeline.optimize(module, Options())
-    for kernel in (lower_fusion(op) for op in module.entry.instructions if op.opcode == "fusion" and not is_packed(op)):
+    pipeline.optimize(module, for_h100())
+    for kernel in (
+        lower_fusion(op) for op in module.entry.instructions if op.opcode == "fusion" and kind_of(op) is not PACK
+    ):
         for axis in analyse(kernel).resident:
             assert all(contiguous_run(x, axis) > 1 for x in kernel.accesses if points(x.axes) == 4096**2)
 

@@ -13,6 +13,7 @@ from hlo.passes.pipeline import simplify
 from hlo.text.parser import parse
 from hlo.verifier import verify
 from tests.memory.loop_cases import CASES, Case, normal
+from tests.options import for_h100
 
 LARGE = 100_003  # too many items to cooperate, so they must be shown to be independent
 
@@ -81,7 +82,7 @@ def test_a_long_scan_batches_its_products_a_chunk_at_a_time(reverse, monkeypatch
     monkeypatch.setattr(batching, "_CHUNK_BYTES", 10 * 2 * 5 * 4)
     case = Case(fn, (normal(3, 5), normal(27, 2, 3)))
     module = parse(trace_to_hlo(case.fn, *case.args))
-    simplify(module, Options())
+    simplify(module, for_h100())
     verify(module)
     assert [op.dims for c in module.computations() for op in c.instructions if op.opcode == "dot"] in (
         [(9, 2, 5)],

@@ -13,8 +13,8 @@ from hlo.backends.runtime.program import Launch
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
 from hlo.passes.loops import fusion, recomputation, stacks
-from hlo.passes.options import Options
 from hlo.verifier import verify
+from tests.options import for_h100
 
 BACKENDS = ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
 TRIPS, ROWS, WIDTH = 3, 72, 16
@@ -62,7 +62,7 @@ def arguments(dtype=np.float32):
 
 def stacked_sizes(name, **options):
     module = hlo.parse(trace_to_hlo(gradient(name), *arguments()))
-    pipeline.simplify(module, Options(**options))
+    pipeline.simplify(module, for_h100(**options))
     verify(module)
     forward = next(op for op in module.entry.post_order() if op.opcode == "while")
     return [shape.size // TRIPS for shape in forward.shape.elements if shape.dims[:1] == (TRIPS,)]

@@ -9,6 +9,7 @@ from hlo.passes import pipeline
 from hlo.passes.fuel import Fuel
 from hlo.passes.options import Numerics, Options
 from hlo.verifier import verify
+from tests.options import for_h100
 from tests.properties import error_bounds
 from tests.properties.checks import assert_agrees
 from tests.properties.error_bounds import Freedom
@@ -36,7 +37,7 @@ def assert_every_pass_keeps_the_result(case: Case, options: Options, names: list
 @examples(50)
 @given(case=cases())
 def test_each_pass_of_the_pipeline(case: Case, numerics: Numerics) -> None:
-    assert_every_pass_keeps_the_result(case, Options(numerics=numerics))
+    assert_every_pass_keeps_the_result(case, for_h100(numerics=numerics))
 
 
 _BEFORE_FUSION = [name for name in pipeline.PASSES if name not in dict(pipeline.LOWER)]
@@ -45,13 +46,13 @@ _BEFORE_FUSION = [name for name in pipeline.PASSES if name not in dict(pipeline.
 @examples(50)
 @given(cases(), st.permutations(_BEFORE_FUSION))
 def test_passes_before_fusion_in_any_order(case: Case, names: list[str]) -> None:
-    assert_every_pass_keeps_the_result(case, Options(), names)
+    assert_every_pass_keeps_the_result(case, for_h100(), names)
 
 
 @examples(30)
 @given(cases(), st.integers(0, 40))
 def test_the_pipeline_is_sound_wherever_its_fuel_runs_out(case: Case, limit: int) -> None:
-    assert_every_pass_keeps_the_result(case, Options(fuel=Fuel(limit)))
+    assert_every_pass_keeps_the_result(case, for_h100(fuel=Fuel(limit)))
 
 
 @examples(30)
@@ -64,8 +65,8 @@ def test_output_is_deterministic_and_a_pass_says_when_it_changes_it(case: Case) 
         texts.append(str(module))
         assert changed or texts[-1] == texts[-2], f"{name} changed the module without saying so"
 
-    pipeline.optimize(module, Options(), check)
-    pipeline.optimize(twin, Options())
+    pipeline.optimize(module, for_h100(), check)
+    pipeline.optimize(twin, for_h100())
     assert str(twin) == texts[-1]
 
 

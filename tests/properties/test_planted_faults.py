@@ -9,11 +9,10 @@ import pytest
 
 from hlo.backends import plan
 from hlo.indexing import Expr
-from hlo.ir import Instruction
-from hlo.kernel.analysis import sharing
 from hlo.kernel.lower import views
 from hlo.passes.loops import trip_count
 from hlo.passes.memory import buffers, copy_insertion
+from hlo.passes.memory.sharing import Sharing
 from hlo.passes.simplify.rules import arithmetic, converts, reductions, sparse
 from hlo.passes.simplify.rules import views as view_rules
 from tests.properties.checks import BoundedTrial
@@ -77,10 +76,7 @@ def buffers_die_early(patch: pytest.MonkeyPatch) -> None:
 
 
 def any_operand_may_be_overwritten(patch: pytest.MonkeyPatch) -> None:
-    def may_share(fusion: Instruction, operand: int, result: int) -> bool:
-        return True
-
-    patch.setattr(sharing, "may_share", may_share)
+    patch.setattr(Sharing, "allows", lambda *_: True)
 
 
 def live_values_are_updated_in_place(patch: pytest.MonkeyPatch) -> None:

@@ -5,16 +5,16 @@ from jax._src.lib import xla_client
 
 from hlo.ir import Module
 from hlo.passes import pipeline
-from hlo.passes.options import Options
 from hlo.passes.simplify.structure import computation_key
 from hlo.text.parser import parse
+from tests.options import for_h100
 from tests.properties.generator import Case
 from tests.properties.strategies import cases, examples
 
 
 def before_and_after_the_passes(case: Case) -> list[Module]:
     optimized = case.module.clone()
-    pipeline.optimize(optimized, Options())
+    pipeline.optimize(optimized, for_h100())
     return [case.module, optimized]
 
 

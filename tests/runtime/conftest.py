@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 
-from hlo.backends.runtime import launcher
 from hlo.backends.runtime.program import Program
+from tests.runtime.programs import load
 
 
 class Runner(NamedTuple):
@@ -22,7 +22,7 @@ def _interpret(program: Program, arrays: Sequence[np.ndarray]) -> list[Any]:
 
 
 def _launch(program: Program, arrays: Sequence[np.ndarray]) -> list[Any]:
-    return launcher.load(program).run(arrays)
+    return load(program).run(arrays)
 
 
 INTERPRETER = pytest.param(Runner("triton", _interpret), id="interpreter")

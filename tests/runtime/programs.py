@@ -6,6 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hlo.backends.interface import load_native
+from hlo.backends.runtime.launcher import LoadedProgram
+from hlo.backends.runtime.launcher.driver import Device
 from hlo.backends.runtime.program import Argument, CCode, Code, Launch, Place, Program, Step, TensorMap, TritonCode
 
 HEADER = """\
@@ -107,3 +110,11 @@ def random_dataflow(language: str, rng: random.Random) -> tuple[Program, np.ndar
             steps.append(assign(language, places[0], "(3 * a + b) & 0xFFFFF", *places[1:], size))
             expected[out : out + size] = (3 * expected[a : a + size] + expected[b : b + size]) & 0xFFFFF
     return program(steps, [values.nbytes], [values.nbytes], aliases=[(0, 0)]), values, expected
+
+
+def load(described: Program) -> LoadedProgram:
+    """Into the launcher that its kernels are for."""
+    return load_native("cpu" if all(isinstance(code, CCode) for code in described.codes) else "triton", described)
+
+
+H100_DEVICE = Device(0, "H100", 90, 132, 2048, 227 << 10, 50 << 20, 3.35e12, 13000, 0)

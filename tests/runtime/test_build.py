@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-from hlo.backends.runtime import launcher, native
+from hlo.backends.runtime import native
 from hlo.backends.runtime.launcher import library
+from hlo.backends.triton.targets import gpu_target
 from hlo.backends.triton.toolchain import build
 from hlo.errors import InternalError, SetupError
 from tests.runtime.programs import descriptor_matmul, elementwise, triton_code
@@ -76,4 +77,4 @@ def test_a_missing_compiler_is_named_with_the_remedy(monkeypatch):
 
 def test_a_missing_gpu_is_named_with_the_remedy():
     with pytest.raises(SetupError, match=r"Install version 570|CUDA_VISIBLE_DEVICES"):
-        launcher.gpu_target(99)
+        gpu_target(99)

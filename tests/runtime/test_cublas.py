@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from hlo import dtypes
-from hlo.backends.runtime import launcher
 from hlo.backends.runtime.program import Argument, Launch, MatmulCode, Matrix, While
-from tests.runtime.programs import arena, parameter, program, result
+from tests.runtime.programs import arena, load, parameter, program, result
 from tests.runtime.test_ffi import jitted
 
 pytestmark = pytest.mark.gpu
@@ -48,14 +47,14 @@ def test_types_and_transposes(operands, output, left_transposed, right_transpose
     ]
     expected = (a @ b).astype(dtypes.BY_NAME[output].numpy)
     steps = [product(operands, output, left_transposed, right_transposed)]
-    (got,) = launcher.load(program(steps, [x.nbytes for x in arrays], [expected.nbytes], 1 << 20)).run(arrays)
+    (got,) = load(program(steps, [x.nbytes for x in arrays], [expected.nbytes], 1 << 20)).run(arrays)
     np.testing.assert_array_equal(got.view(expected.dtype).astype(int), expected.ravel().astype(int))
 
 
 @pytest.mark.parametrize("trips", [5, 1100], ids=["unrolled", "while-node"])
 def test_products_in_a_graph_follow_their_buffers(trips):
     loop = While((), arena(0), (product("bf16", "f32", False, False),), trips)
-    loaded = launcher.load(program([loop], [2 * BATCHES * M * K, 2 * BATCHES * K * N], [4 * BATCHES * M * N], 1 << 20))
+    loaded = load(program([loop], [2 * BATCHES * M * K, 2 * BATCHES * K * N], [4 * BATCHES * M * N], 1 << 20))
     function = jitted(loaded, jax.ShapeDtypeStruct((BATCHES, M, N), np.float32))
     b = jnp.ones((BATCHES, K, N), jnp.bfloat16)
     for i, got in enumerate([function(jnp.full((BATCHES, M, K), i, jnp.bfloat16), b) for i in range(10)]):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from hlo.backends.compile import compile_module, compile_text
+from hlo.backends.compile import compile_module, compile_text, from_bytes
 from hlo.backends.runtime import cache, serialize
 from hlo.backends.runtime.executable import Source
 from hlo.backends.runtime.launcher import vendor
@@ -140,17 +140,17 @@ def test_saved_bytes_bring_their_machine_code(backend, tmp_path, monkeypatch, fo
     data = serialize.to_bytes(executable)
     monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path))
     forbid_compiling()
-    assert serialize.from_bytes(data).program == executable.program
+    assert from_bytes(data).program == executable.program
     entries = serialize._cache_entries(executable)
     assert entries and all(cache.read(*entry) for entry in entries)
 
 
 def test_another_release_or_back_end_rebuilds_from_the_text(empty_cache, monkeypatch):
     data = serialize.to_bytes(compile_text(TEXT, "interpreter", Options(numerics="strict"), (Alias((0,), 0),)))
-    assert serialize.from_bytes(data, "triton-interpreter").program.aliases == ((0, 0),)
+    assert from_bytes(data, "triton-interpreter").program.aliases == ((0, 0),)
     monkeypatch.setattr(serialize, "release", lambda: "later")
     monkeypatch.setattr(serialize, "restore", lambda *_: pytest.fail("it trusted another release's program"))
-    rebuilt = serialize.from_bytes(data)
+    rebuilt = from_bytes(data)
     assert rebuilt.options.strict
     assert_right(rebuilt)
 
@@ -161,9 +161,9 @@ def test_a_program_that_calls_a_missing_library_is_rebuilt(empty_cache, monkeypa
     executable.program = replace(executable.program, steps=(call,))
     data = serialize.to_bytes(executable)
     monkeypatch.setattr(vendor, "path", lambda library: "present")
-    assert serialize.from_bytes(data).program == executable.program
+    assert from_bytes(data).program == executable.program
     monkeypatch.setattr(vendor, "path", lambda library: None)
-    assert_right(serialize.from_bytes(data))
+    assert_right(from_bytes(data))
 
 
 @pytest.mark.parametrize(
@@ -178,4 +178,4 @@ def test_a_program_that_calls_a_missing_library_is_rebuilt(empty_cache, monkeypa
 )
 def test_damaged_bytes_are_refused(damage, message):
     with pytest.raises(ArgumentError, match=message):
-        serialize.from_bytes(damage(serialize.to_bytes(compile_text(TEXT, "interpreter"))))
+        from_bytes(damage(serialize.to_bytes(compile_text(TEXT, "interpreter"))))

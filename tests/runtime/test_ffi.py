@@ -14,7 +14,7 @@ import pytest
 from hlo.backends.runtime import launcher
 from hlo.backends.runtime.program import While
 from hlo.errors import OutOfMemoryError
-from tests.runtime.programs import arena, assign, descriptor_matmul, parameter, program, random_dataflow, result
+from tests.runtime.programs import arena, assign, descriptor_matmul, load, parameter, program, random_dataflow, result
 
 SIZE = 1000
 
@@ -38,7 +38,7 @@ def multiples(language, trips):
         While((), arena(0), (assign(language, arena(0), "a + b", arena(0), parameter(0), SIZE),), trips),
         assign(language, result(0), "a + b", arena(0), parameter(0), SIZE),
     ]
-    loaded = launcher.load(program(steps, [4 * SIZE], [4 * SIZE], 4 * SIZE))
+    loaded = load(program(steps, [4 * SIZE], [4 * SIZE], 4 * SIZE))
     return loaded, jitted(loaded, jax.ShapeDtypeStruct((SIZE,), np.int32))
 
 
@@ -53,7 +53,7 @@ def test_addresses_change_on_every_call_from_several_threads(language, trips):
 
 def test_side_by_side_kernels_follow_their_buffers(language):
     described, values, expected = random_dataflow(language, random.Random(0))
-    loaded = launcher.load(described)
+    loaded = load(described)
     function = jitted(loaded, jax.ShapeDtypeStruct(values.shape, np.int32))
     for got in [function(on_device(loaded, values)) for _ in range(30)]:
         np.testing.assert_array_equal(got, expected)
@@ -62,7 +62,7 @@ def test_side_by_side_kernels_follow_their_buffers(language):
 @pytest.mark.gpu
 def test_descriptors_follow_their_buffers():
     described = descriptor_matmul(100, 200, 72)
-    loaded = launcher.load(program(described.steps * 5, described.parameter_bytes, described.result_bytes))
+    loaded = load(program(described.steps * 5, described.parameter_bytes, described.result_bytes))
     function = jitted(loaded, jax.ShapeDtypeStruct((100, 200), jnp.bfloat16))
     b = jnp.ones((72, 200), jnp.bfloat16)
     for i, got in enumerate([function(jnp.full((100, 72), i / 8, jnp.bfloat16), b) for i in range(12)]):
@@ -98,8 +98,8 @@ def test_a_program_lives_exactly_as_long_as_python_or_xla_holds_it(language):
 def test_a_run_works_after_one_that_had_no_memory():
     steps = [assign("triton", result(0), "a + b", parameter(0), parameter(0))]
     with pytest.raises(OutOfMemoryError, match="no room"):
-        launcher.load(program(steps, [4], [4], arena=1 << 42)).run([np.int32(2)])
-    assert launcher.load(program(steps, [4], [4])).run([np.int32(2)])[0].view(np.int32) == 4
+        load(program(steps, [4], [4], arena=1 << 42)).run([np.int32(2)])
+    assert load(program(steps, [4], [4])).run([np.int32(2)])[0].view(np.int32) == 4
 
 
 @pytest.mark.long
@@ -120,7 +120,7 @@ def test_host_memory_stays_flat(language):
 
 def test_profile_counts_calls_inside_loops(language):
     loaded, _ = multiples(language, 2000)
-    profile = launcher.profile(loaded.program, [np.ones(SIZE, np.int32)])
+    profile = launcher.profile(loaded.program, [np.ones(SIZE, np.int32)], load)
     assert [kernel.calls for kernel in profile.kernels] == [1, 2000, 1]
     assert profile.seconds > 0
     assert profile.kernels[1].seconds > 0

@@ -7,11 +7,10 @@ import pytest
 
 from hlo.backends.runtime.launcher import graph
 from hlo.backends.runtime.program import While
-from hlo.passes.options import H100
-from tests.runtime.programs import arena, assign, parameter, program, random_dataflow
+from tests.runtime.programs import H100_DEVICE, arena, assign, parameter, program, random_dataflow
 
 
-def plan(steps, target=H100, share=1 / 16, aliases=()):
+def plan(steps, target=H100_DEVICE, share=1 / 16, aliases=()):
     described = program(steps, [4], [4], aliases=aliases)
     return graph.Planner(described, target, dict.fromkeys(described.codes, graph.Needs(share, 0))).plan(steps)
 
@@ -58,7 +57,7 @@ def test_kernels_that_fill_the_device_or_state_no_sizes_form_a_chain():
 def test_kernels_with_much_shared_memory_run_side_by_side_only_if_they_are_small(programs, follows):
     steps = [copy(arena(i << 20), parameter(0), 256 * programs) for i in range(2)]
     needs = {step.code: graph.Needs(0.3, 60_000) for step in steps}
-    assert graph.Planner(program(steps, [4], []), H100, needs).plan(steps)[1].follows == follows
+    assert graph.Planner(program(steps, [4], []), H100_DEVICE, needs).plan(steps)[1].follows == follows
 
 
 def test_a_kernel_that_reads_before_it_waits_starts_early_only_if_nothing_writes_that():
@@ -84,13 +83,13 @@ def test_a_kernel_waits_to_get_back_the_cache_that_the_last_one_used_as_shared_m
     large, small = copy(arena(0), arena(0)), copy(arena(0), arena(0), 2)
     needs = {large.code: graph.Needs(0.5, 100_000), small.code: graph.Needs(0.1, 0)}
     steps = [large, large, small, small, large]
-    nodes = graph.Planner(program(steps, [], []), H100, needs).plan(steps)
+    nodes = graph.Planner(program(steps, [], []), H100_DEVICE, needs).plan(steps)
     assert [node.early for node in nodes[1:]] == [True, False, True, True]
 
 
 def test_nothing_starts_early_before_hopper():
     assert not any(
-        node.early for node in plan([copy(arena(0), arena(0))] * 3, dataclasses.replace(H100, architecture=80))
+        node.early for node in plan([copy(arena(0), arena(0))] * 3, dataclasses.replace(H100_DEVICE, architecture=80))
     )
 
 

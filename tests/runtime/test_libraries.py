@@ -18,6 +18,7 @@ from hlo.backends.triton.interpreter import run
 from hlo.backends.triton.libraries import convolutions, matmuls
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes.options import Options
+from tests.options import for_h100
 from tests.runtime import test_matrix
 
 BF16, F32 = jnp.bfloat16, jnp.float32
@@ -60,7 +61,7 @@ def compile_for_libraries(request, monkeypatch):
     ours, launch = generate.candidates, run._Machine._launch
 
     def offers(fusion, options):
-        made = (offer(fusion, Options()) for offer in (matmuls.matmul_candidates, convolutions.convolution_candidates))
+        made = (offer(fusion, for_h100()) for offer in (matmuls.matmul_candidates, convolutions.convolution_candidates))
         return itertools.chain(*made, ours(fusion, options))
 
     def launch_or_stand_in(machine, step, interpreter):

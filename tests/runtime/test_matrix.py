@@ -14,13 +14,15 @@ import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import generate
 from hlo.backends.triton.schedule import plain
+from hlo.backends.triton.targets import H100
 from hlo.backends.triton.toolchain import build
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.kernel.analysis.accesses import contiguous_run
-from hlo.kernel.analysis.sharing import is_packed
 from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
-from hlo.passes.options import H100, Options
+from hlo.passes.fusion.kinds import PACK, kind_of
+from hlo.passes.options import Options
+from tests.options import for_h100
 
 CANDIDATES = 12  # the last ones have tiles so small that the interpreter would take long
 DOT = "lhs_contracting_dims={1}, rhs_contracting_dims={0}"
@@ -145,10 +147,10 @@ def test_each_style_of_kernel(name, backend, monkeypatch):
 @pytest.mark.parametrize("name", ["three products of one vector", "two products of a few rows"])
 def test_products_of_the_same_few_rows_share_their_launches(name):
     module = parse(name)
-    pipeline.optimize(module, Options())
+    pipeline.optimize(module, for_h100())
     (fusion,) = (op for op in module.entry.instructions if op.opcode == "fusion")
-    assert is_packed(fusion)
-    codes = [call.code for code in itertools.islice(generate.candidates(fusion, Options()), 2) for call in code.calls]
+    assert kind_of(fusion) is PACK
+    codes = [call.code for code in itertools.islice(generate.candidates(fusion, for_h100()), 2) for call in code.calls]
     assert all(binary.shared_bytes <= H100.local_bytes for binary in build.build(codes))
 
 
@@ -163,14 +165,14 @@ def test_every_candidate_can_be_written_for_two_sums_of_different_lengths():
           ROOT g = f32[128,128] add(e, f)
         }}
         ENTRY main {{ {parameters}  ROOT both = f32[128,128] fusion(a, b, c, d), kind=kOutput, calls=body }}""")
-    for code in generate.candidates(module.entry.root, Options()):
+    for code in generate.candidates(module.entry.root, for_h100()):
         assert code.calls[-1].code.source.count("tl.dot") == 2
 
 
 def test_the_copy_engine_reads_a_matrix_that_an_index_picks():
     module = parse("one of a stack of weights")
-    pipeline.optimize(module, Options())
-    assert any(".load([" in code.calls[0].code.source for code in generate.candidates(module.entry.root, Options()))
+    pipeline.optimize(module, for_h100())
+    assert any(".load([" in code.calls[0].code.source for code in generate.candidates(module.entry.root, for_h100()))
 
 
 def test_a_total_of_long_column_sums_fills_the_machine():
@@ -216,10 +218,10 @@ def test_matrices_that_are_interleaved_in_memory_are_read_across_their_batch():
         ROOT d = f32[64,9] dot(a, b), lhs_batch_dims={2}, rhs_batch_dims={1},
             lhs_contracting_dims={0}, rhs_contracting_dims={0}""")
     optimized = module.clone()
-    pipeline.optimize(optimized, Options())
+    pipeline.optimize(optimized, for_h100())
     kernel = lower_fusion(optimized.entry.root)
     (batch,) = (axis for axis in kernel.axes if axis.size == 64)
-    assert next(generate._plans(kernel, Options())).stages[0].schedule.block(batch) >= 16
+    assert next(generate._plans(kernel, for_h100())).stages[0].schedule.block(batch) >= 16
     assert_exact_on_small_integers(module, [compile_module(module, "triton-interpreter")])
 
 
@@ -305,6 +307,6 @@ def test_a_long_sum_of_f8_products_keeps_its_small_terms(name):
 def test_a_product_is_stored_along_a_dimension_that_its_tiles_run_along():
     shapes = (jax.ShapeDtypeStruct(dims, ml_dtypes.bfloat16) for dims in ((64, 32, 128), (512, 180, 128)))
     module = hlo.parse(trace_to_hlo(lambda q, d: jax.numpy.einsum("aqe,bte->abqt", q, d).max(-1).sum(-1), *shapes))
-    pipeline.optimize(module, Options())
+    pipeline.optimize(module, for_h100())
     kernel = lower_fusion(next(op for op in module.entry.post_order() if op.opcode == "fusion"))
     assert all(any(contiguous_run(store, axis) > 1 for axis in store.axes) for store in kernel.stores)

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import hlo
-from hlo.backends.runtime import launcher
 from hlo.backends.runtime.launcher import timing
 from hlo.backends.runtime.program import Call, FusionCode, Ref
+from hlo.backends.triton.targets import H100, gpu_target
 from hlo.backends.triton.tuning import choose
 from hlo.backends.triton.tuning.trial import Outcome, Trial
-from hlo.passes.options import H100, Options
-from tests.runtime.programs import triton_code
+from hlo.passes.options import Options
+from tests.runtime.programs import H100_DEVICE, triton_code
 
 SIZE = 3000
 
@@ -78,14 +78,14 @@ def test_a_trial_is_repeated_while_other_processes_disturb_it(square, runs, best
 @pytest.mark.gpu
 def test_a_candidate_is_not_dropped_for_rounding_at_the_edge_of_a_domain(square):
     slow, fast = candidate("tl.sqrt(x)", repeats=3000), candidate("tl.sqrt(x - 1e-6)", repeats=30)
-    options = Options(launcher.gpu_target(), mode="max-autotune")
+    options = Options(gpu_target(), mode="max-autotune")
     assert choose.choose({square: 1}, lambda *_: iter([slow, fast]), options) == {square: fast}
 
 
 @pytest.mark.gpu
 def test_the_fastest_correct_candidate_wins_on_the_device(square):
     slow, wrong, broken, fast = candidate(repeats=3000), candidate("x"), candidate("missing"), candidate(repeats=30)
-    options = Options(launcher.gpu_target(), mode="max-autotune")
+    options = Options(gpu_target(), mode="max-autotune")
     assert choose.choose({square: 1}, lambda *_: iter([slow, wrong, broken, fast]), options) == {square: fast}
 
 
@@ -101,7 +101,7 @@ def races(monkeypatch):
 
     monkeypatch.setattr(choose, "Trial", FakeTrial)
     monkeypatch.setattr(choose, "launcher", lambda platform: None)
-    monkeypatch.setattr(choose, "get_device", lambda ordinal: launcher.driver.Device("test", H100, 13000, 0))
+    monkeypatch.setattr(choose, "get_device", lambda ordinal: H100_DEVICE)
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions))
     monkeypatch.setattr(choose.build, "worker_count", lambda: 1)
     return sizes

@@ -15,7 +15,7 @@ from hlo import parse
 from hlo.comparison import find_mismatch
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
-from hlo.passes.options import Options
+from tests.options import for_h100
 from tests.semantics.backends import ON_GPU, run
 from tests.semantics.core import outside_core
 
@@ -118,7 +118,7 @@ def check(name: str, backend: str) -> bool:
         return False
     function, arrays, text = found
     module = parse(text)
-    pipeline.to_core(module, Options())
+    pipeline.to_core(module, for_h100())
     assert outside_core(module) == [], name
     with warnings.catch_warnings(action="ignore"), jax.default_device(jax.devices("cpu")[0]):
         expected = [np.asarray(x) for x in jax.jit(function)(*arrays)]

@@ -5,8 +5,8 @@ import pytest
 from hlo.comparison import default_tolerance, find_mismatch
 from hlo.passes import pipeline
 from hlo.passes.fuel import Fuel
-from hlo.passes.options import Options
 from hlo.verifier import verify
+from tests.options import for_h100
 from tests.semantics.backends import run
 from tests.semantics.core import outside_core
 from tests.semantics.programs import NAMES, program
@@ -32,7 +32,7 @@ def test_the_oracle_agrees_with_xla(name: str) -> None:
 @pytest.mark.parametrize("name", NAMES)
 def test_expansion_leaves_core_hlo_with_the_same_value(name: str, optional_rewrites: bool) -> None:
     original, module, arguments = program(name).module, program(name).module, program(name).arguments
-    options = Options(fuel=None if optional_rewrites else Fuel(0))
+    options = for_h100(fuel=None if optional_rewrites else Fuel(0))
     pipeline.to_core(module, options)
     verify(module)
     assert outside_core(module) == []

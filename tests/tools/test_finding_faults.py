@@ -146,7 +146,7 @@ def test_an_internal_error_saves_a_reproducer(opt, monkeypatch: pytest.MonkeyPat
 
 
 def test_a_kernel_that_does_not_build_saves_a_reproducer(opt, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr("hlo.backends.runtime.launcher.load", lambda program, platform: crash(program))
+    monkeypatch.setattr("hlo.backends.interface.load_native", lambda backend, program, *_: crash(program))
     with pytest.raises(InternalError, match="KeyError in crash") as error:
         hlo.hlo_jit(lambda x: x * x, backend="cpu")(jax.device_put(2.0, jax.devices("cpu")[0]))
     assert " multiply(" in Path(re.search(r"is saved in (.*)", str(error.value))[1]).read_text()

@@ -1,10 +1,10 @@
 """Describes a program of C kernels to cpu.cc."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 
 from hlo.backends.runtime.launcher.wire import Writer
-from hlo.backends.runtime.program import CCode, Code, Conditional, Launch, Place, Program, Step, While, launches
+from hlo.backends.runtime.program import Code, Conditional, Launch, Place, Program, Step, While, launches
 
 _LARGE = 4 << 20
 
@@ -17,9 +17,8 @@ class _Kind(IntEnum):
     SWITCH = 4
 
 
-def describe(program: Program) -> bytes:
-    codes = [code for code in program.codes if isinstance(code, CCode)]
-    functions: dict[Code, int] = dict(zip(codes, _load(codes)))
+def describe(program: Program, functions: Mapping[Code, int]) -> bytes:
+    """`functions` holds the address of each kernel."""
     out = Writer(program)
 
     def write(kind: _Kind, function: int, count: int, places: Sequence[Place], *sequences: Sequence[Step]) -> None:
@@ -53,11 +52,3 @@ def _fresh_buffers(program: Program) -> list[tuple[Place, int]]:
     donated = {result for _, result in program.aliases}
     results = [(Place("result", n), size) for n, size in enumerate(program.result_bytes) if n not in donated]
     return [(place, size) for place, size in (*results, (Place("arena", 0), program.arena_bytes)) if size >= _LARGE]
-
-
-def _load(codes: Sequence[CCode]) -> list[int]:
-    if not codes:
-        return []
-    from hlo.backends.cpu.build import load
-
-    return load(codes)

@@ -7,16 +7,16 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
+from hlo.backends.runtime.binary import Binary, TensorMapFormat
 from hlo.backends.runtime.launcher import vendor
 from hlo.backends.runtime.launcher.driver import Device
 from hlo.backends.runtime.launcher.graph import Control, Needs, Node, Planner, Steer
 from hlo.backends.runtime.launcher.wire import Writer
 from hlo.backends.runtime.program import Code, Launch, LibraryCode, Place, Program, TensorMap, TritonCode
-from hlo.backends.triton.toolchain.build import Binary, TensorMapFormat, build
 from hlo.errors import InternalError
 
 DIRECT_LAUNCHES = 1  # a launch takes the host 3.3 µs, and so does a whole graph; one kernel is spared making the graph
-_UNIT_THREADS, _UNIT_REGISTERS = 2048, 65536
+_UNIT_REGISTERS = 65536
 _TF32 = 11  # a CUtensorMapDataType
 _SMALL_TENSOR_BYTES = 128 * 1024
 _LAST_DRIVER_TO_MISFLAG = 13010  # these mark a small tensor's TMA descriptor as large, which can read past its end
@@ -43,10 +43,8 @@ class _Kernel(NamedTuple):
     shared_bytes: int
 
 
-def describe(program: Program, device: Device) -> bytes:
-    codes = [code for code in program.codes if isinstance(code, TritonCode)]
-    binaries: dict[Code, Binary] = dict(zip(codes, build(codes, device.target.architecture)))
-    planner = Planner(program, device.target, {code: _needs(binary, device) for code, binary in binaries.items()})
+def describe(program: Program, device: Device, binaries: Mapping[Code, Binary]) -> bytes:
+    planner = Planner(program, device, {code: _needs(binary, device) for code, binary in binaries.items()})
     main = planner.plan(program.steps)
     distinct = {id(call): call for call in _calls(main)}.values()  # an unrolled loop repeats its calls
     library_calls = [call for call in distinct if isinstance(call, Launch) and isinstance(call.code, LibraryCode)]
@@ -76,9 +74,9 @@ def describe(program: Program, device: Device) -> bytes:
 def _needs(binary: Binary, device: Device) -> Needs:
     registers = binary.threads * (binary.registers + -binary.registers % 8)
     shares = (
-        binary.threads / _UNIT_THREADS,
+        binary.threads / device.threads_per_unit,
         registers / _UNIT_REGISTERS,
-        binary.shared_bytes / device.target.local_bytes,
+        binary.shared_bytes / device.shared_bytes,
     )
     return Needs(max(shares), binary.shared_bytes)
 
@@ -114,16 +112,16 @@ class _CallWriter:
                 self.out.each(list(self._parameters(call)), lambda write: write())
 
     def _kernel(self, call: Launch | Steer) -> _Kernel:
-        target = self._device.target
+        device = self._device
         if isinstance(call, Steer):
-            wait = "griddepcontrol.wait;" if target.architecture >= 90 else ""
+            wait = "griddepcontrol.wait;" if device.architecture >= 90 else ""
             template = Template(Path(__file__).with_name("steer.ptx").read_text())
             return _Kernel("steer", template.substitute(target="sm_90" if wait else "sm_75", wait=wait).encode(), 1, 0)
         binary = self._binaries[call.code]
-        if binary.shared_bytes > target.local_bytes:
+        if binary.shared_bytes > device.shared_bytes:
             raise InternalError(
                 f"the kernel for {call.instruction} needs {binary.shared_bytes} bytes of shared memory, "
-                f"and the {self._device.name} has {target.local_bytes}"
+                f"and the {device.name} has {device.shared_bytes}"
             )
         return _Kernel(binary.name, binary.cubin, binary.threads, binary.shared_bytes)
 

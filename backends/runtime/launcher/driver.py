@@ -4,12 +4,11 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_void_p
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache, cached_property
 
 from hlo.errors import InternalError, OutOfMemoryError, SetupError
-from hlo.passes.options import H100, Target
 
 _OLDEST_DRIVER = 12080  # the first with switch nodes in graphs
 _OLDEST_ARCHITECTURE = 80
@@ -22,6 +21,8 @@ class _Attribute(IntEnum):
     MULTIPROCESSORS = 16
     MEMORY_KILOHERTZ = 36
     MEMORY_BUS_BITS = 37
+    L2_BYTES = 38
+    THREADS_PER_MULTIPROCESSOR = 39
     MAJOR = 75
     MINOR = 76
     SHARED_BYTES = 97
@@ -29,8 +30,16 @@ class _Attribute(IntEnum):
 
 @dataclass(frozen=True)
 class Device:
+    """What the driver reports."""
+
+    ordinal: int
     name: str
-    target: Target
+    architecture: int  # the compute capability times ten
+    units: int  # multiprocessors
+    threads_per_unit: int
+    shared_bytes: int  # the most that one CTA can have
+    l2_bytes: int
+    peak_bytes_per_second: float
     driver_version: int
     handle: int
 
@@ -100,30 +109,30 @@ def get_device(ordinal: int) -> Device:
     handle = _query("cuDeviceGet", ordinal)
     name = ctypes.create_string_buffer(256)
     call("cuDeviceGetName", name, len(name), handle)
-    target = _target(
-        ordinal, {attribute: _query("cuDeviceGetAttribute", attribute, handle) for attribute in _Attribute}
-    )
-    if target.architecture < _OLDEST_ARCHITECTURE:
+    has = {attribute: _query("cuDeviceGetAttribute", attribute, handle) for attribute in _Attribute}
+    architecture = 10 * has[_Attribute.MAJOR] + has[_Attribute.MINOR]
+    if architecture < _OLDEST_ARCHITECTURE:
         raise SetupError(f"the {name.value.decode()} is too old: kernels need compute capability 8.0. {_USE_THE_CPU}")
-    return Device(name.value.decode(), target, version, handle)
-
-
-def _target(ordinal: int, attributes: dict[_Attribute, int]) -> Target:
-    """Rates are scaled from the H100's measured ones. They only rank one plan against another."""
-    architecture = 10 * attributes[_Attribute.MAJOR] + attributes[_Attribute.MINOR]
-    units = attributes[_Attribute.MULTIPROCESSORS]
-    peak_bytes = 2e3 * attributes[_Attribute.MEMORY_KILOHERTZ] * attributes[_Attribute.MEMORY_BUS_BITS] / 8
-    matrix_share = {80: 0.5, 90: 1.0, 100: 2.0, 103: 2.0}.get(architecture, 0.25)
-    return replace(
-        H100,
+    return Device(
+        ordinal=ordinal,
+        name=name.value.decode(),
         architecture=architecture,
-        units=units,
-        bytes_per_second=round(0.9 * peak_bytes, -11) or H100.bytes_per_second,
-        ops_per_second=H100.ops_per_second * units / H100.units,
-        matrix_flops_per_second=H100.matrix_flops_per_second * matrix_share * units / H100.units,
-        local_bytes=attributes[_Attribute.SHARED_BYTES],
-        device=ordinal,
+        units=has[_Attribute.MULTIPROCESSORS],
+        threads_per_unit=has[_Attribute.THREADS_PER_MULTIPROCESSOR],
+        shared_bytes=has[_Attribute.SHARED_BYTES],
+        l2_bytes=has[_Attribute.L2_BYTES],
+        peak_bytes_per_second=2e3 * has[_Attribute.MEMORY_KILOHERTZ] * has[_Attribute.MEMORY_BUS_BITS] / 8,
+        driver_version=version,
+        handle=handle,
     )
+
+
+def has_gpu() -> bool:
+    try:
+        get_device(0)
+    except SetupError:
+        return False
+    return True
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from hlo.backends.runtime.launcher.driver import Device
 from hlo.backends.runtime.launcher.wire import Slots
 from hlo.backends.runtime.program import Code, Conditional, Launch, Place, Program, Step, TritonCode, While
-from hlo.passes.options import Target
 
 # An unrolled kernel costs about 1 µs to instantiate or update, and a trip of a while node 5 µs each time it runs.
 UNROLLED_NODES = 1024  # the most that one counted loop may add to a graph in full
@@ -65,10 +65,10 @@ class Needs(NamedTuple):
 
 
 class Planner:
-    def __init__(self, program: Program, target: Target, needs: Mapping[Code, Needs]) -> None:
+    def __init__(self, program: Program, device: Device, needs: Mapping[Code, Needs]) -> None:
         self._needs = needs
         self._slots = Slots(program)
-        self._target = target
+        self._device = device
         self._written = range(len(program.parameter_bytes), self._slots.arena + 1)
         self._sizes: dict[int, int] = {}
         self._footprints: dict[int, _Footprint] = {}
@@ -164,7 +164,7 @@ class Planner:
         if not (isinstance(first, Launch) and isinstance(second, Launch) and first.sizes and second.sizes):
             return True
         # Two kernels that each fill the device gain nothing side by side, and would lose the early start.
-        if min(first.code.grid, second.code.grid) >= self._target.units:
+        if min(first.code.grid, second.code.grid) >= self._device.units:
             return True
         if self._is_broad(first.code) or self._is_broad(second.code):
             return True
@@ -173,7 +173,7 @@ class Planner:
     def _is_broad(self, code: Code) -> bool:
         """Whether it takes shared memory on much of the device. Run beside others, those cost batch_decode 3%."""
         needs = self._needs.get(code)
-        return bool(needs and needs.shared_bytes > LITTLE_SHARED_BYTES and 3 * code.grid > self._target.units)
+        return bool(needs and needs.shared_bytes > LITTLE_SHARED_BYTES and 3 * code.grid > self._device.units)
 
     def _footprint(self, launch: Launch) -> _Footprint:
         if id(launch) not in self._footprints:
@@ -181,7 +181,7 @@ class Planner:
         return self._footprints[id(launch)]
 
     def _may_start_early(self, action: Action, follows: Sequence[Action]) -> bool:
-        if self._target.architecture < 90 or len(follows) > 1 or not all(map(_is_kernel, follows)):
+        if self._device.architecture < 90 or len(follows) > 1 or not all(map(_is_kernel, follows)):
             return False
         if not isinstance(action, Launch):
             return isinstance(action, Steer)
@@ -205,7 +205,7 @@ class Planner:
         That made llama_decode 5% slower. It cannot happen where they would fill every multiprocessor anyway, and does
         not where both kernels together leave plenty of room.
         """
-        own, earlier = (math.ceil(kernel.grid / self._target.units) for kernel in (code, before))
+        own, earlier = (math.ceil(kernel.grid / self._device.units) for kernel in (code, before))
         if code.grid == 1 or (own + 1) * self._needs[code].share > 1:
             return False
         return own * self._needs[code].share + earlier * self._needs[before].share > ROOMY

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlo.backends.runtime.buffers import Bytes, Layout, aligned_empty, parameter_bytes
-from hlo.backends.runtime.launcher import cpu, cuda, driver, library
-from hlo.backends.runtime.program import CCode, Program
+from hlo.backends.runtime.launcher import driver, library
+from hlo.backends.runtime.program import Program
 from hlo.errors import InternalError, OutOfMemoryError
 
 _ids = itertools.count(1)
@@ -31,14 +31,13 @@ class Session:
 class LoadedProgram:
     """Serves every device of its platform. Kernels and graphs are freed once neither it nor XLA refers to them."""
 
-    def __init__(self, program: Program, device: int, platform: library.Platform | None) -> None:
+    def __init__(self, program: Program, description: bytes, device: driver.Device | None) -> None:
+        """`description` is from `cuda.describe` for the device, or without one from `cpu.describe`."""
         self.program = program
-        on_cpu = all(isinstance(code, CCode) for code in program.codes)
-        self.platform: library.Platform = platform or ("cpu" if on_cpu else "cuda")
-        self._device = driver.get_device(device) if self.platform == "cuda" else None
+        self.platform: library.Platform = "cuda" if device else "cpu"
+        self._device = device
         self._library = library.launcher(self.platform)
         self._id = next(_ids)
-        description = cuda.describe(program, self._device) if self._device else cpu.describe(program)
         self._handle = self._library.hlo_load(self._id, description)
         if not self._handle:
             raise OutOfMemoryError("the host has no room for the compiled program")

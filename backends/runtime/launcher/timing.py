@@ -7,7 +7,7 @@ the device's clock and adds the time since the last reading to that launch's tot
 import dataclasses
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ from hlo.backends.runtime.program import (
     TritonCode,
     While,
 )
+
+Load = Callable[[Program], LoadedProgram]
 
 RECORD_WORDS = 2  # nanoseconds and calls
 RECORD_BYTES = 8 * RECORD_WORDS
@@ -86,9 +88,9 @@ class Profile:
     kernels: tuple[KernelTime, ...]  # in the order of `launches(program.steps)`
 
 
-def profile(program: Program, arrays: Sequence[NDArray[Any]], device: int = 0) -> Profile:
-    loaded = LoadedProgram(program, device, None)
-    return Profile(time_program(loaded, arrays), time_kernels(program, arrays, loaded.platform, device))
+def profile(program: Program, arrays: Sequence[NDArray[Any]], load: Load) -> Profile:
+    loaded = load(program)
+    return Profile(time_program(loaded, arrays), time_kernels(program, arrays, loaded.platform, load))
 
 
 def time_program(loaded: LoadedProgram, arrays: Sequence[NDArray[Any]]) -> float:
@@ -108,13 +110,13 @@ def time_program(loaded: LoadedProgram, arrays: Sequence[NDArray[Any]]) -> float
 
 
 def time_kernels(
-    program: Program, arrays: Sequence[NDArray[Any]], platform: Platform, device: int
+    program: Program, arrays: Sequence[NDArray[Any]], platform: Platform, load: Load
 ) -> tuple[KernelTime, ...]:
     stamper = _Stamper(program, platform)
     stamped = stamper.program()
     records = np.zeros(stamped.result_bytes[-1], np.uint8)
     totals = [records.view(np.int64).reshape(-1, RECORD_WORDS)]
-    with LoadedProgram(stamped, device, platform).session([*arrays, records]) as session:
+    with load(stamped).session([*arrays, records]) as session:
         for _ in range(_STAMPED_RUNS):
             session.launch()
             totals.append(session.result(len(program.result_bytes)).view(np.int64).reshape(-1, RECORD_WORDS).copy())

@@ -25,10 +25,11 @@ from hlo.kernel.ir import (
     Node,
     Pick,
     Reduce,
+    Scan,
+    Sort,
     Store,
     reachable,
 )
-from hlo.kernel.lower.ordered import Scan, Sort
 
 _SMALL_TILE_PER_WARP = 256  # elements; fitted to lstm_scan
 

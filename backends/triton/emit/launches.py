@@ -11,10 +11,10 @@ from hlo.backends.triton import IMPORTS
 from hlo.backends.triton.emit.kernel import emit
 from hlo.backends.triton.emit.writer import Helpers, Writer
 from hlo.backends.triton.schedule.plan import Stage
+from hlo.backends.triton.targets import gpu_of
 from hlo.kernel.ir import Buffer, Store
 from hlo.passes.options import Options
 
-_FIRST_WITH_DEPENDENT_LAUNCH = 90
 _WAIT = "gdc_wait(); gdc_launch_dependents()"
 
 
@@ -105,7 +105,7 @@ def _body(writer: Writer, options: Options) -> tuple[_Body, list[Buffer]]:
 
 
 def _overlaps(options: Options) -> bool:
-    return options.target.architecture >= _FIRST_WITH_DEPENDENT_LAUNCH
+    return gpu_of(options).has_dependent_launch
 
 
 def _source(name: str, parameters: Iterable[str], lines: Sequence[str], helpers: Helpers) -> str:

@@ -14,7 +14,7 @@ from hlo.dtypes import PRED
 from hlo.indexing import Expr, Var
 from hlo.kernel.ir import Kernel, Load, Node, Store
 from hlo.kernel.loops.ir import Carried, Final, LoopKernel, Reload, Statement, Trips, statements
-from hlo.passes.options import Target
+from hlo.passes.target import Target
 
 _WARP = 32
 _MAX_WARPS = 16

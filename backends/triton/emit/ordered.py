@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from hlo.backends.triton.emit.elementwise import literal
 from hlo.backends.triton.emit.reductions import masked_operands, pack
 from hlo.backends.triton.emit.writer import Axes, Value, Writer
-from hlo.kernel.ir import Function
+from hlo.kernel.ir import Function, Scan, Sort
 from hlo.kernel.lower.arithmetic import as_function
-from hlo.kernel.lower.ordered import Scan, Sort
 from hlo.kernel.lower.reductions import identity_value
 
 _VECTOR_BITS = 2  # a thread loads four neighbours at once

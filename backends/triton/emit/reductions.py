@@ -12,10 +12,9 @@ from hlo.dtypes import F32
 from hlo.kernel.analysis.accesses import is_f8, is_tf32
 from hlo.kernel.analysis.nest import Loop
 from hlo.kernel.analysis.structure import downstream, exponential_of
-from hlo.kernel.ir import AxisOp, Compute, Dot, Function, Load, Node, Pick, Reduce
+from hlo.kernel.ir import AxisOp, Compute, Dot, Function, Load, Node, Pick, Reduce, Scan
 from hlo.kernel.lower.arithmetic import as_function
 from hlo.kernel.lower.graph import is_narrow
-from hlo.kernel.lower.ordered import Scan
 
 _PRECISIONS = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}
 _NARROW_TERMS = 128  # f8 products that the matrix units sum in their own few bits, before that joins a sum in f32
@@ -125,7 +124,7 @@ class Accumulators:
         self.scales: dict[Node, Value] = {}
         self.totals: dict[Node, list[Value]] = {}
         # Beside a dot there are no registers to spare. Otherwise lanes combine once, after the loop.
-        has_dot = any(isinstance(node, Dot) for node in writer.kernel.axis_ops)
+        has_dot = bool(writer.kernel.dots)
         for node in loop.axis_ops:
             keeps_lanes = not has_dot and node not in self.row_maxima
             axes = writer.tile_axes(node.axes | {node.axis} if keeps_lanes else node.axes)

@@ -9,7 +9,7 @@ from hlo.backends.triton.emit.writer import Cursor, Writer
 from hlo.backends.triton.schedule.plan import VECTOR_BYTES, large_accesses
 from hlo.indexing import ZERO, Expr, Var
 from hlo.kernel.analysis.nest import Loop
-from hlo.kernel.ir import Dot, Indirect, Node
+from hlo.kernel.ir import Indirect, Node
 
 FIRST = ""  # the header of a trip on tiles that have been read already
 
@@ -42,7 +42,7 @@ def extent(writer: Writer, axis: Var) -> int:
 
 
 def header(writer: Writer, counter: Var, start: object, stop: object, stages: int | None = None) -> str:
-    has_dot = any(isinstance(node, Dot) for node in writer.kernel.axis_ops)
+    has_dot = bool(writer.kernel.dots)
     if stages is None and not has_dot and writer.schedule.num_stages > 1:
         stages = writer.schedule.num_stages  # by itself, Triton prefetches only for dots
     options = f", num_stages={stages}" if stages else ""

@@ -12,11 +12,11 @@ from hlo.backends.triton.generate import plain_code
 from hlo.builder import Builder
 from hlo.convolutions import RESULT, Layer, Role, as_layer
 from hlo.ir import Instruction, post_order
-from hlo.kernel.analysis.naming import kernel_name
 from hlo.kernel.ir import Kernel, Load
 from hlo.kernel.lower.kernel import lower
 from hlo.kernel.lower.products import group_count, is_fast, window_and_features
 from hlo.kernel.lower.region import Region, region_of
+from hlo.passes.fusion.kinds import kernel_name
 from hlo.passes.options import Options
 from hlo.shape import Shape, array
 

@@ -11,11 +11,10 @@ from hlo.dtypes import DType
 from hlo.indexing import ZERO
 from hlo.ir import Instruction, post_order
 from hlo.kernel.analysis.accesses import is_tf32
-from hlo.kernel.analysis.naming import kernel_name
 from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import AxisOp, Compute, Dot, Kernel, Load, Node, Store, reachable
-from hlo.kernel.lower.kernel import lower_fusion
 from hlo.kernel.transform.rewrites import scratch_end, through_scratch
+from hlo.passes.fusion.kinds import kernel_name
 from hlo.passes.options import Options
 
 _RESULT_TYPES = {
@@ -44,7 +43,7 @@ def matmul_candidates(fusion: Instruction, options: Options) -> Iterator[FusionC
     stated = {inner.dtype for inner in fusion.attributes["calls"].instructions if inner.opcode == "dot"}
     if not stated or vendor.path(MatmulCode.library) is None:
         return
-    kernel, name = lower_fusion(fusion), kernel_name(fusion)
+    kernel, name = options.context.kernel(fusion), kernel_name(fusion)
     before, whole = _with_bias_in_memory(kernel)
     if as_library_call(whole):
         products, after = [whole], None
@@ -71,7 +70,7 @@ def _with_bias_in_memory(kernel: Kernel) -> tuple[Kernel | None, Kernel]:
 
 def _apart(kernel: Kernel, stated: set[DType]) -> tuple[list[Kernel], Kernel]:
     """A kernel for each product, and one for whatever else there is. `stated` has the products' types."""
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    dots = kernel.dots
     # A score matrix, say, must stay out of memory even where that would be no slower.
     largest = max(buffer.size for buffer in kernel.buffers if buffer.role == "result")
     if not all(isinstance(side, Load) and points(dot.axes) <= largest for dot in dots for side in dot.inputs):

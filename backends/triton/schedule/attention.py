@@ -5,60 +5,45 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, zip_longest
-from typing import NamedTuple
 
-from hlo.backends.triton.schedule import tensor_maps
+from hlo.backends.triton import cost
+from hlo.backends.triton.schedule import batch_sums, tensor_maps
 from hlo.backends.triton.schedule.plain import split_plan
-from hlo.backends.triton.schedule.plan import Plan, Schedule, Stage, ceil_power
+from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule, Stage, ceil_power
 from hlo.backends.triton.schedule.repacking import after_copies, repack
+from hlo.backends.triton.targets import AttentionTile, GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, is_tf32, only_feeds_tf32
 from hlo.kernel.analysis.structure import analyse, downstream, own_axes
 from hlo.kernel.ir import Condition, Dot, Kernel, Load, Node
 from hlo.kernel.transform.rewrites import cut
-from hlo.passes.options import Target
 
 _WIDEST_HEAD = 256  # a wider one is looped over
 _SHORTEST_TILED = 64
 _WORTH_COPYING = 192  # rows that share the keys
 _TOTALS_PER_WARP = 6144  # three quarters of its registers
-_LARGEST_TILE = (
-    1 << 16
-)  # elements; a product that the matrix units do not take has three axes, and compiles for minutes
+# Elements. A product that the matrix units do not take has three axes, and with a larger tile compiles for minutes.
+_LARGEST_TILE = 1 << 16
 _LONG_LOOP = 1 << 12  # columns; partial sums are small beside them, so a split may fill the machine three times over
+_EFFICIENCY = 0.5  # of the roofline
+_LIVE_BLOCKS = 0.5  # the share that a mask leaves, as a causal one does
 _SHORTEST_RUN = 128  # of columns, in a split
 
 
-class _Tile(NamedTuple):
-    rows: int  # that a CTA owns
-    columns: int  # that it takes in on each trip
-    warps: int
-    stages: int
-    holds: bool = False  # whether what all trips share stays in registers, which halves the reads of shared memory
-    together: int = 1  # CTAs on a multiprocessor that a split of the columns aims for
-
-
-# By the number of products in the loop, then for heads of up to 64, 128 and 256 16-bit floats. On an H100, several
-# small CTAs on a multiprocessor beat one large one, as one's softmax overlaps another's products.
-_TILES = {
-    (2, 64): (_Tile(64, 64, 4, 3, True), _Tile(64, 64, 4, 3), _Tile(64, 128, 4, 2, True), _Tile(128, 64, 4, 3, True)),
-    (2, 128): (_Tile(64, 64, 4, 3, True), _Tile(128, 64, 4, 2), _Tile(64, 64, 4, 3)),
-    (2, 256): (_Tile(128, 64, 8, 2), _Tile(64, 32, 4, 2), _Tile(128, 32, 8, 3), _Tile(64, 64, 4, 2)),
-    (3, 64): (_Tile(64, 64, 4, 3, True), _Tile(64, 64, 4, 3), _Tile(64, 32, 4, 3, True)),
-    (3, 128): (_Tile(64, 64, 4, 2), _Tile(64, 64, 4, 3, True), _Tile(64, 32, 4, 3, True), _Tile(128, 64, 8, 3)),
-    (3, 256): (_Tile(64, 32, 4, 3), _Tile(128, 16, 8, 3), _Tile(64, 32, 4, 2)),
-    (4, 64): (_Tile(64, 64, 4, 3), _Tile(64, 64, 4, 3, True), _Tile(64, 32, 4, 4, True), _Tile(64, 32, 4, 4)),
-    (4, 128): (_Tile(64, 32, 4, 3), _Tile(128, 64, 8, 3), _Tile(64, 64, 4, 2)),
-    (4, 256): (_Tile(64, 32, 4, 2), _Tile(64, 16, 4, 3), _Tile(64, 32, 8, 2)),
-}
 # So few rows, as in decoding, only stream the keys. That takes many CTAs, or else many tiles in flight for each.
 _FEW_ROWS = 16
-_STREAMING_TILES = (_Tile(16, 64, 4, 3, together=4), _Tile(16, 256, 8, 3))
-_SMALL_TILES = (_Tile(64, 64, 4, 2), _Tile(64, 32, 4, 2), _Tile(32, 32, 4, 2), _Tile(16, 16, 4, 1))
+_STREAMING_TILES = (AttentionTile(16, 64, 4, 3, together=4), AttentionTile(16, 256, 8, 3))
+_SMALL_TILES = (
+    AttentionTile(64, 64, 4, 2),
+    AttentionTile(64, 32, 4, 2),
+    AttentionTile(32, 32, 4, 2),
+    AttentionTile(16, 16, 4, 1),
+)
 
 
-def applies(kernel: Kernel) -> bool:
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+def is_chained(kernel: Kernel) -> bool:
+    """Whether a product feeds another or a long reduction that cannot be split, which no other family serves."""
+    dots = kernel.dots
     if not downstream(kernel, dots).isdisjoint(dots):
         return True
     structure = analyse(kernel)
@@ -66,9 +51,9 @@ def applies(kernel: Kernel) -> bool:
     return any(axis in dot.axes for axis in stuck for dot in dots)
 
 
-def also_applies(kernel: Kernel) -> bool:
+def _is_reduced_along_columns(kernel: Kernel) -> bool:
     """Whether short products are only reduced along one long axis, which a matrix schedule would split."""
-    dots, structure = [node for node in kernel.axis_ops if isinstance(node, Dot)], analyse(kernel)
+    dots, structure = kernel.dots, analyse(kernel)
     looped = set(structure.sequential).difference(dot.axis for dot in dots)
     if len(looped) != 1 or any(dot.axis.size > _WIDEST_HEAD // 2 or dot.axes != dots[0].axes for dot in dots):
         return False
@@ -77,12 +62,17 @@ def also_applies(kernel: Kernel) -> bool:
     return is_reduced and all(columns in own_axes(kernel, dot) for dot in dots) and not structure.resident
 
 
-def is_masked(kernel: Kernel) -> bool:
+def _is_masked(kernel: Kernel) -> bool:
     return any(isinstance(node, Condition) for node in kernel.nodes)
 
 
-def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
-    """Ways to run the kernel, the likeliest first."""
+def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
+    if kernel.dots and not batch_sums.applies(kernel) and (is_chained(kernel) or _is_reduced_along_columns(kernel)):
+        seconds = cost.roofline_seconds(kernel, target) * (_LIVE_BLOCKS if _is_masked(kernel) else 1) / _EFFICIENCY
+        yield from (Offer(seconds, plan) for plan in _plans_of_each_form(kernel, target))
+
+
+def _plans_of_each_form(kernel: Kernel, target: GpuTarget) -> Iterator[Plan]:
     kernel = _with_plain_rows(kernel)
     copies, repacked = _with_sums_minor(kernel)
     forms: list[Iterable[Plan]] = [_plans(kernel, target)]
@@ -93,7 +83,7 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
 
 
 def _with_sums_minor(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
-    """Copies of the TF32 operands that each CTA would turn on every trip, and the kernel that reads them."""
+    """Copies of the TF32 operands that each CTA would transpose on every trip, and the kernel that reads them."""
     copies: list[Kernel] = []
     rows, columns = _score_axes(kernel)
     while rows.size > _FEW_ROWS:
@@ -107,18 +97,18 @@ def _with_sums_minor(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
     return copies, kernel
 
 
-def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+def _plans(kernel: Kernel, target: GpuTarget) -> Iterator[Plan]:
+    dots = kernel.dots
     structure, (rows, columns) = analyse(kernel), _score_axes(kernel)
     others = [axis for axis in kernel.axes if axis not in (rows, columns)]
     features = [axis for axis in others if axis in structure.sequential or _is_own_axis(kernel, axis)]
     heads = {axis: max(ceil_power(axis.size), 16) if axis.size <= _WIDEST_HEAD else 128 for axis in features}
     width = max(heads.values(), default=16) * max(dot.left.dtype.itemsize for dot in dots) // 2
     is_plain = all(dot.precision == "default" for dot in dots)
-    tiles = _TILES.get((min(max(len(dots), 2), 4), max(width, 64)), ()) if is_plain else ()
+    tiles = target.attention_tiles.get((min(max(len(dots), 2), 4), max(width, 64)), ()) if is_plain else ()
     tiles = _STREAMING_TILES if tiles and rows.size <= _FEW_ROWS else tiles
     grid = tuple(sorted(structure.parallel, key=lambda axis: axis == rows))
-    is_long = columns.size >= _LONG_LOOP and rows.size > _FEW_ROWS and not is_masked(kernel)  # a split skips nothing
+    is_long = columns.size >= _LONG_LOOP and rows.size > _FEW_ROWS and not _is_masked(kernel)  # a split skips nothing
     options: list[tuple[Schedule, int]] = []
     for tile in (*tiles, *_SMALL_TILES):
         blocks = {
@@ -129,7 +119,7 @@ def _plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
             grid,
             tile.warps if blocks[rows] == tile.rows else 4,
             tile.stages,
-            tma=target.architecture >= tensor_maps.FIRST_ARCHITECTURE and blocks[rows] >= 64,
+            tma=target.has_tma and blocks[rows] >= 64,
             in_registers=_shared_by_trips(dots, rows, columns) if tile.holds else (),
             skips=True,
             descending=_later_rows_do_more(kernel, rows),
@@ -161,7 +151,7 @@ def _score_axes(kernel: Kernel) -> tuple[Var, Var]:
     columns = next(c.axis for c in kernel.axis_ops if c in after and c.axis in first.axes)
     with_columns, without = first.inputs if columns in first.left.axes else first.inputs[::-1]
     own = (axis for axis in kernel.axes if axis in without.axes - with_columns.axes)
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    dots = kernel.dots
     shared = {axis for dot in dots for axis in dot.left.axes & dot.right.axes}  # no tile runs along a batch
     return max(own, key=lambda axis: (axis not in shared, axis.size)), columns
 
@@ -175,7 +165,7 @@ def _shared_by_trips(dots: list[Dot], rows: Var, columns: Var) -> tuple[Load, ..
 
 def _is_own_axis(kernel: Kernel, axis: Var) -> bool:
     """Whether it is the only axis that one side of a later product has and the other lacks."""
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    dots = kernel.dots
     return any(a.axes - b.axes == {axis} for dot in dots for a, b in (dot.inputs, dot.inputs[::-1]))
 
 

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from hlo.backends.triton.schedule import tensor_maps
+from hlo.backends.triton import cost
 from hlo.backends.triton.schedule.plain import split_plan
-from hlo.backends.triton.schedule.plan import Plan, Schedule, Stage, ceil_power
+from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule, Stage, ceil_power
+from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.structure import analyse, downstream, own_axes
-from hlo.kernel.ir import Dot, Kernel
-from hlo.passes.options import Target
+from hlo.kernel.ir import Kernel
 
 _DEEPEST_BYTES = 512  # of a row of an operand
 _SHORTEST_RUN = 8  # of the batch, in a split
@@ -23,7 +23,7 @@ _TILES = ((64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3), (32, 32, 4, 2), (16, 
 
 def _batch(kernel: Kernel) -> list[Var]:
     """The axes that are summed over, if the kernel is of this kind."""
-    dots, structure = [node for node in kernel.axis_ops if isinstance(node, Dot)], analyse(kernel)
+    dots, structure = kernel.dots, analyse(kernel)
     tiled = set(own_axes(kernel, dots[0]))
     are_alike = all(dot.axes == dots[0].axes and set(own_axes(kernel, dot)) == tiled for dot in dots)
     are_short = all(dot.axis.size * dot.left.dtype.itemsize <= _DEEPEST_BYTES for dot in dots)
@@ -36,9 +36,14 @@ def applies(kernel: Kernel) -> bool:
     return bool(_batch(kernel))
 
 
-def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
-    """Ways to run the kernel, the likeliest first."""
-    dots, structure = [node for node in kernel.axis_ops if isinstance(node, Dot)], analyse(kernel)
+def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
+    if kernel.dots and applies(kernel):
+        seconds = cost.roofline_seconds(kernel, target)
+        yield from (Offer(seconds, plan) for plan in _plans(kernel, target))
+
+
+def _plans(kernel: Kernel, target: GpuTarget) -> Iterator[Plan]:
+    dots, structure = kernel.dots, analyse(kernel)
     tiled = sorted(own_axes(kernel, dots[0]), key=kernel.axes.index)
     depths = {dot.axis: max(ceil_power(dot.axis.size), 32 if dot.left.dtype.bits == 8 else 16) for dot in dots}
     depth_bytes = sum(depths[dot.axis] * dot.left.dtype.itemsize for dot in dots)
@@ -47,7 +52,7 @@ def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
         if (rows + columns) * depth_bytes * (stages + 1) > target.local_bytes and stages > 1:
             continue
         blocks = {axis: max(min(ceil_power(axis.size), block), 16) for axis, block in zip(tiled, (rows, columns))}
-        tma = target.architecture >= tensor_maps.FIRST_ARCHITECTURE and blocks[tiled[0]] >= 64
+        tma = target.has_tma and blocks[tiled[0]] >= 64
         schedule = Schedule(blocks | depths, structure.parallel, warps, stages, tma=tma)
         runs = min(_TOGETHER * target.units // schedule.ctas, longest.size // _SHORTEST_RUN)
         if runs > 1 and longest in structure.splittable:

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from hlo.backends.triton.schedule import tensor_maps
+from hlo.backends.triton import cost
+from hlo.backends.triton.schedule import attention, batch_sums, tensor_maps
 from hlo.backends.triton.schedule.plain import split_plan
 from hlo.backends.triton.schedule.plan import (
     LINE_BYTES,
     VECTOR_BYTES,
+    Offer,
     Plan,
     Schedule,
     Stage,
@@ -24,13 +26,12 @@ from hlo.backends.triton.schedule.plan import (
     is_costly,
 )
 from hlo.backends.triton.schedule.repacking import after_copies, repack
-from hlo.dtypes import F32
+from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, is_f8, is_tf32, only_feeds_tf32, traffic
 from hlo.kernel.analysis.structure import analyse, own_axes, points, work
-from hlo.kernel.ir import AxisOp, Compute, Dot, Kernel, Load, Node, Store, reachable
+from hlo.kernel.ir import AxisOp, Compute, Kernel, Load, Node, Store, reachable
 from hlo.ops import OPS
-from hlo.passes.options import Target
 
 
 class Tile(NamedTuple):
@@ -64,18 +65,15 @@ _TILES = (
 _WIDEST_ROW = 256  # a longer axis that is reduced after the product is spread over CTAs
 _ACCUMULATOR_BYTES_PER_WARP = 16384  # half of its registers
 _SPARE_BYTES_PER_WARP = 8192  # of registers, beside the accumulators
-_REGISTER_BYTES = 256 * 1024  # of a multiprocessor
 _MOST_COSTLY_OPS = 128  # in one thread's epilogue; several times that takes minutes to compile
 _MOST_REPACKED = 4
-_CACHED_PANEL_BYTES = 8 << 20
+_PANELS_IN_CACHE = 6  # one group's A operands take at most this part of the L2 cache
 _MOST_STAGES = 5
 _MOST_CANDIDATES = 24
 
 # Fitted to bf16 products on an H100, from 16,384 x 512 x 512 to 8,192 x 50,304 x 768.
-_UNIT_BYTES_PER_SECOND = 80e9  # from the L2 cache
-_LATENCY = 0.7e-6  # of a load from memory
 _TRIP_SECONDS = 0.06e-6  # that the matrix units idle on each trip of a CTA that has its multiprocessor to itself
-_THROUGH_REGISTERS = 1.5  # how much longer a product takes if its left side is computed or transposed there
+_THROUGH_REGISTERS = 1.5  # how much longer a product takes if its A operand is computed or transposed there
 _POINTER_COST = 0.25  # the share of a trip that goes on addresses without the copy engine, if nothing overlaps it
 
 
@@ -86,15 +84,16 @@ class _Option(NamedTuple):
     product: _Product
 
 
-def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
-    """Ways to run the kernel, the likeliest first."""
+def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
+    if not kernel.dots or batch_sums.applies(kernel) or attention.is_chained(kernel):
+        return
     products = [_Product(kernel, target)]
     products += _swapped(products[0])
     products += [repacked for product in products for repacked in _repacked(product)]
     options = [option for product in products for tile in _TILES for option in product.options(tile)]
     for option in _varied(options):
-        yield option.product.plan(option)
-    yield products[0].plan(products[0].last_resort())
+        yield Offer(option.seconds, option.product.plan(option))
+    yield Offer(math.inf, products[0].plan(products[0].last_resort()))
 
 
 def _swapped(product: _Product) -> list[_Product]:
@@ -147,13 +146,13 @@ def _kind(option: _Option) -> object:
 @dataclass
 class _Product:
     kernel: Kernel
-    target: Target
+    target: GpuTarget
     preparation: tuple[Kernel, ...] = ()
 
     def __post_init__(self) -> None:
         kernel = self.kernel
         self.structure = analyse(kernel)
-        self.dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+        self.dots = kernel.dots
         self.main = max(self.dots, key=work)
         self.depth = self.main.axis
         self.rows, self.columns = sorted(own_axes(kernel, self.main), key=kernel.axes.index)
@@ -235,9 +234,9 @@ class _Product:
         return tiler.blocks()
 
     def _group(self, schedule: Schedule) -> int:
-        """The right side is read from memory once for each group of rows, whose left sides stay in the L2 cache."""
+        """B is read from memory once for each group of rows, whose tiles of A stay in the L2 cache."""
         panel = schedule.block(self.rows) * self.depth.size * self.main.left.dtype.itemsize
-        return min(max(floor_power(_CACHED_PANEL_BYTES / panel), 8), 32)
+        return min(max(floor_power(floor_power(self.target.l2_bytes / _PANELS_IN_CACHE) / panel), 8), 32)
 
     def _register_cost(self) -> int:
         """Products that do not run on the fastest units keep their operands in registers too."""
@@ -282,8 +281,9 @@ class _Product:
         # An operand that is computed, or that the matrix units need in another order, is staged once more.
         staged = sum(_elements(side, base) * side.dtype.itemsize for side in self.sides if self.read_cost(side) > 1)
         staged *= 2 if self.main.precision == "high" else 1
-        has_tma = self.target.architecture >= tensor_maps.FIRST_ARCHITECTURE
-        mapped = has_tma and all(side in self.loads and tensor_maps.tensor_map(side, base) for side in self.sides)
+        mapped = self.target.has_tma and all(
+            side in self.loads and tensor_maps.tensor_map(side, base) for side in self.sides
+        )
         tiles, trips = self._tiles(base) * runs, self._trips(base, runs)
         tma = mapped and trips > 1 and base.block(self.rows) >= 64 and base.block(self.columns) >= 16
         base = replace(base, tma=tma, tma_results=tma, pieces=self._pieces(base, runs))
@@ -291,7 +291,7 @@ class _Product:
         for together in (1, 2, 3):
             stages = min((self.target.local_bytes // together - 2048 - staged) // max(stage, 1), _MOST_STAGES)
             is_used = together == 1 or tiles > (together - 1) * self.target.units
-            if is_used and stages >= min(trips, 3) and together * registers <= _REGISTER_BYTES:
+            if is_used and stages >= min(trips, 3) and together * registers <= self.target.register_bytes:
                 yield replace(base, num_stages=max(min(stages, trips), 1)), together
         may_persist = tma and not staged and tiles > self.target.units and self._register_cost() == 1
         if may_persist and (persistent := self._persistent(base, runs, stage)):
@@ -319,7 +319,9 @@ class _Product:
 
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
         target, tile = self.target, schedule.block(self.rows) * schedule.block(self.columns)
-        flops = sum(2 * _elements(dot, schedule) * schedule.block(dot.axis) * _slowdown(dot) for dot in self.dots)
+        flops = sum(
+            2 * _elements(dot, schedule) * schedule.block(dot.axis) * cost.precision_slowdown(dot) for dot in self.dots
+        )
         flops *= 1 if schedule.block(self.rows) >= 16 * schedule.num_warps else 2  # too few rows for the fastest units
         loaded = sum(
             _elements(load, schedule) * load.dtype.itemsize * self._waste(load, schedule) for load in self.loads
@@ -329,13 +331,13 @@ class _Product:
         memory = self.memory_seconds * self._waste(max(self.loads, key=traffic), schedule) if self.loads else 0
         trip = max(
             flops * target.units / (1.15 * target.matrix_flops_per_second) + _TRIP_SECONDS / together,
-            loaded / _UNIT_BYTES_PER_SECOND,
-            _LATENCY / (together * max(schedule.num_stages - 1, 1)),
+            loaded / target.unit_bytes_per_second,
+            target.load_seconds / (together * max(schedule.num_stages - 1, 1)),
         ) * (1 if schedule.tma else 1 + _POINTER_COST / together**2)
         ops, moved = 0 if runs > 1 else self.epilogue_ops, self._epilogue_bytes(runs)
-        finish = tile * (ops * target.units / target.ops_per_second + moved / _UNIT_BYTES_PER_SECOND)
+        finish = tile * (ops * target.units / target.ops_per_second + moved / target.unit_bytes_per_second)
         finish *= 1.3 if schedule.num_warps * together < 8 else 1
-        idle = finish if schedule.persistent else (finish + 2 * _LATENCY) / together**0.5
+        idle = finish if schedule.persistent else (finish + 2 * target.load_seconds) / together**0.5
         waves = math.ceil(self._tiles(schedule) * runs / target.units)
         seconds = math.hypot(waves * (self._trips(schedule, runs) * trip + idle), memory / 2)
         partials = (4 * runs + self._epilogue_bytes(1)) * sum(points(dot.axes) for dot in self.dots)
@@ -345,10 +347,3 @@ class _Product:
 
 def _elements(node: Node, schedule: Schedule) -> int:
     return math.prod(map(schedule.block, node.axes))
-
-
-def _slowdown(dot: Dot) -> float:
-    """Against a product of 16-bit floats."""
-    if dot.dtype.bits > 32 or dot.precision == "highest":
-        return 16
-    return (12 if dot.precision == "high" else 2) if dot.left.dtype is F32 else 1

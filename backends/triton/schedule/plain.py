@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from hlo.backends.triton import cost
 from hlo.backends.triton.schedule import pointwise
 from hlo.backends.triton.schedule.plan import (
     SECTOR_BYTES,
+    Offer,
     Plan,
     Schedule,
     Stage,
@@ -19,6 +21,7 @@ from hlo.backends.triton.schedule.plan import (
     floor_power,
     large_accesses,
 )
+from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, traffic
 from hlo.kernel.analysis.structure import (
@@ -31,10 +34,8 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import Kernel, Load, Reduce
-from hlo.kernel.lower.ordered import Sort
+from hlo.kernel.ir import Kernel, Load, Reduce, Sort
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
-from hlo.passes.options import Target
 
 _CROWDED_NODES = 64
 _REDUCTION_TILE = 4096
@@ -50,7 +51,13 @@ _WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one CTA, if part of the machine
 _WORTH_TUNING = 1 << 25  # bytes or terms; the tile of a smaller kernel matters less than the time to compile another
 
 
-def plans(kernel: Kernel, target: Target, *, packed: bool = False) -> Iterator[Plan]:
+def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
+    if not kernel.dots:
+        seconds = cost.roofline_seconds(kernel, target)
+        yield from (Offer(seconds, plan) for plan in plans(kernel, target))
+
+
+def plans(kernel: Kernel, target: GpuTarget, *, packed: bool = False) -> Iterator[Plan]:
     """Ways to run a kernel that has no dot, the likeliest first. A packed one is one launch with four warps."""
     if not kernel.axis_ops:
         yield Plan((pointwise.stage(kernel, target, kernel.axes),))
@@ -75,7 +82,7 @@ def _as_outer_product(kernel: Kernel) -> Kernel | None:
     return None
 
 
-def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Plan]:
+def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[Plan]:
     structure = analyse(kernel)
     if not packed and any(isinstance(node, Sort) for node in kernel.axis_ops):
         yield _sorting(kernel, structure, target)
@@ -95,7 +102,7 @@ def _reductions(kernel: Kernel, target: Target, *, packed: bool) -> Iterator[Pla
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
 
 
-def _has_few_long_passes(kernel: Kernel, structure: Structure, schedule: Schedule, target: Target) -> bool:
+def _has_few_long_passes(kernel: Kernel, structure: Structure, schedule: Schedule, target: GpuTarget) -> bool:
     """Whether a few CTAs each go along one long axis several times, as for a batch norm with its channels minor."""
     main = max(kernel.axis_ops, key=work)
     if not _has_passes(kernel, main.axis) or structure.resident or schedule.ctas >= target.units:
@@ -108,7 +115,7 @@ def _has_passes(kernel: Kernel, axis: Var) -> bool:
     return any(node.axis == axis for node in kernel.axis_ops) and axis not in analyse(kernel).splittable
 
 
-def _pass_by_pass(kernel: Kernel, axis: Var, target: Target) -> Plan:
+def _pass_by_pass(kernel: Kernel, axis: Var, target: GpuTarget) -> Plan:
     """With a launch for each pass, every one of them can be split."""
     totals, others = first_pass(kernel, axis)
     first = next(plans(totals, target))
@@ -121,7 +128,7 @@ def _pass_by_pass(kernel: Kernel, axis: Var, target: Target) -> Plan:
     return Plan((*first.stages, *rest.stages), max(scratch_end(totals), first.scratch_bytes, rest.scratch_bytes))
 
 
-def split_plan(kernel: Kernel, axis: Var, length: int, schedule: Schedule, target: Target) -> Plan:
+def split_plan(kernel: Kernel, axis: Var, length: int, schedule: Schedule, target: GpuTarget) -> Plan:
     """`schedule` on runs of `length`, a multiple of the axis's block, and then a kernel that combines the runs."""
     if length >= axis.size:
         return Plan((Stage(kernel, schedule),))
@@ -167,7 +174,7 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     return [small, *usual] if is_crowded else [*usual, small]
 
 
-def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Choice, *, packed: bool) -> Plan:
+def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: _Choice, *, packed: bool) -> Plan:
     main = max(kernel.axis_ops, key=work)
     # Rows that are summed only at the very end are as good as parallel.
     outer = None if packed else outer_sum(main, structure)
@@ -213,7 +220,7 @@ def _reduction(kernel: Kernel, structure: Structure, target: Target, choice: _Ch
     return Plan((Stage(kernel, schedule),))
 
 
-def _split_inside(kernel: Kernel, structure: Structure, outer: Var, inner: Var, target: Target) -> Structure | None:
+def _split_inside(kernel: Kernel, structure: Structure, outer: Var, inner: Var, target: GpuTarget) -> Structure | None:
     """For a few long sums that are then added up: the structure of the first kernel, if those sums are split."""
     later = downstream(kernel, (node for node in kernel.axis_ops if node.axis == inner))
     is_last = all(node in later for node in kernel.axis_ops if node.axis == outer)
@@ -223,7 +230,7 @@ def _split_inside(kernel: Kernel, structure: Structure, outer: Var, inner: Var, 
     return replace(structure, parallel=(*structure.parallel, outer), sequential=sequential, splittable=(inner,))
 
 
-def _sorting(kernel: Kernel, structure: Structure, target: Target) -> Plan:
+def _sorting(kernel: Kernel, structure: Structure, target: GpuTarget) -> Plan:
     """Steps of a network between warps are the slowest, so it has few, unless the machine would be left idle."""
     choice = _Choice(tile=2 * _SORTED_PER_WARP if fast_axes(kernel)[:1] == [*structure.resident] else _REDUCTION_TILE)
     (stage,) = _reduction(kernel, structure, target, choice, packed=True).stages

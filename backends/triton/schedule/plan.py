@@ -33,7 +33,7 @@ class Schedule:
     persistent: int = 0  # if set, only this many CTAs are launched, and each goes through its share of the grid
     pieces: int = 1  # after its loops, a CTA with products finishes a tile in this many runs of its last dimension
     early: tuple[Load, ...] = ()  # their first tiles are read before all else, and before waiting for earlier kernels
-    in_registers: tuple[Load, ...] = ()  # the matrix units take these left sides from there, not from shared memory
+    in_registers: tuple[Load, ...] = ()  # the matrix units take these A operands from there, not from shared memory
     skips: bool = False  # whether loops leave out the blocks that a mask hides, and mask only where they must
     descending: bool = False  # whether CTAs take the grid from its end
 
@@ -59,6 +59,11 @@ class Plan(NamedTuple):
     stages: tuple[Stage, ...]
     scratch_bytes: int = 0
     preparing: int = 0  # how many stages at the start only copy an operand into a better layout
+
+
+class Offer(NamedTuple):
+    seconds: float  # an estimate
+    plan: Plan
 
 
 def ceil_power(size: int) -> int:

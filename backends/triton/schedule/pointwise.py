@@ -6,12 +6,12 @@ import math
 from collections import Counter
 
 from hlo.backends.triton.schedule.plan import Schedule, Stage, Tiler, ceil_power, fast_axes, floor_power, large_accesses
+from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Division, Var
 from hlo.kernel.analysis.accesses import contiguous_run, traffic
 from hlo.kernel.analysis.structure import Structure, points
 from hlo.kernel.ir import Indirect, Kernel
 from hlo.kernel.transform.rewrites import cut
-from hlo.passes.options import Target
 
 _POINTWISE_TILE = 1024  # eight elements a thread
 _CTA_BYTES = 8192  # an H100 starts one CTA in 1.2 ns, so a light one must move this much to keep up
@@ -34,7 +34,7 @@ def has_short_sums(kernel: Kernel, structure: Structure) -> bool:
     return is_short and results >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
 
 
-def stage(kernel: Kernel, target: Target, grid: tuple[Var, ...]) -> Stage:
+def stage(kernel: Kernel, target: GpuTarget, grid: tuple[Var, ...]) -> Stage:
     """Tiles the axes of `grid`. Any other is looped over, one step at a time."""
     if len(kernel.axes) == 1 and (sizes := _inner_dims(kernel)):
         kernel, _ = cut(kernel, kernel.axes[0], sizes)

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from hlo.backends.triton.schedule.plain import plans
 from hlo.backends.triton.schedule.plan import LINE_BYTES, VECTOR_BYTES, Plan
+from hlo.backends.triton.targets import GpuTarget
 from hlo.dtypes import F32
 from hlo.kernel.analysis.accesses import is_tf32
 from hlo.kernel.analysis.structure import own_axes
 from hlo.kernel.ir import Dot, Kernel, Node
 from hlo.kernel.lower.graph import Graph
 from hlo.kernel.transform.rewrites import scratch_end, through_scratch
-from hlo.passes.options import Target
 
 
 def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
@@ -31,6 +31,6 @@ def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kern
     return copy, rest
 
 
-def after_copies(copies: Sequence[Kernel], own: Plan, target: Target) -> Plan:
+def after_copies(copies: Sequence[Kernel], own: Plan, target: GpuTarget) -> Plan:
     stages = [stage for copy in copies for stage in next(plans(copy, target)).stages]
     return Plan((*stages, *own.stages), max([own.scratch_bytes, *map(scratch_end, copies)]), len(stages))

@@ -8,8 +8,6 @@ from hlo.indexing import Atom, Expr, Var
 from hlo.kernel.analysis.accesses import contiguous_run
 from hlo.kernel.ir import Indirect, Load, Store, axes_of
 
-FIRST_ARCHITECTURE = 90
-
 _ALIGNMENT = 16  # bytes
 _MOST_DIMENSIONS = 5
 _LARGEST_BOX = 256

@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from hlo.backends.triton import cost
+from hlo.backends.triton.schedule import pointwise
 from hlo.backends.triton.schedule.plain import split_plan
 from hlo.backends.triton.schedule.plan import (
     LINE_BYTES,
     SECTOR_BYTES,
+    Offer,
     Plan,
     Schedule,
     Stage,
@@ -19,11 +22,11 @@ from hlo.backends.triton.schedule.plan import (
     floor_power,
     is_costly,
 )
+from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, matrix_operands, traffic
 from hlo.kernel.analysis.structure import analyse, points, work
 from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
-from hlo.passes.options import Target
 
 _SMALLEST_MATRIX = 1 << 18  # bytes
 _MOST_UNROLLED = 7  # trips; written out, their loads overlap with no gap, which gains llama_decode 2%
@@ -52,14 +55,14 @@ def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
     return matrices, main.axis, across
 
 
-def applies(kernel: Kernel) -> bool:
-    return _matrices(kernel) is not None
-
-
-def plans(kernel: Kernel, target: Target) -> Iterator[Plan]:
-    """Ways to run the kernel, the likeliest first."""
+def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
     found = _matrices(kernel)
-    assert found
+    if found and not pointwise.has_short_sums(kernel, analyse(kernel)):
+        seconds = cost.roofline_seconds(kernel, target) - target.load_seconds  # its first loads start early
+        yield from (Offer(seconds, plan) for plan in _plans(kernel, target, found))
+
+
+def _plans(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]) -> Iterator[Plan]:
     matrices, depth, across = found
     structure, size = analyse(kernel), matrices[0].dtype.itemsize
     share = floor_power(points(structure.parallel) / (0.9 * target.units))  # with one CTA to a multiprocessor

@@ -16,12 +16,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache as memoize
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from hlo.backends.runtime import cache
+from hlo.backends.runtime.binary import Binary, TensorMapFormat
 from hlo.backends.runtime.program import TritonCode
 from hlo.errors import InternalError, SetupError
 
@@ -38,31 +38,6 @@ TRITON_TYPES = {
     "f8e4m3fn": "fp8e4nv",
     "f8e5m2": "fp8e5",
 }
-
-
-class TensorMapFormat(NamedTuple):
-    """How the compiled kernel expects a TMA descriptor to be encoded, in the driver's terms."""
-
-    element_type: int
-    element_bytes: int
-    swizzle: int
-    box: Sequence[int]
-
-
-@dataclass(frozen=True)
-class Binary:
-    name: str
-    cubin: bytes
-    compressed_ptx: bytes
-    threads: int
-    shared_bytes: int
-    registers: int
-    spill_bytes: int
-    tensor_maps: tuple[TensorMapFormat, ...]  # empty where the architecture has no TMA
-
-    @property
-    def ptx(self) -> str:
-        return zlib.decompress(self.compressed_ptx).decode()
 
 
 def build(codes: Sequence[TritonCode], architecture: int = 90) -> list[Binary]:

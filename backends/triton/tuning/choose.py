@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +13,16 @@ from hlo.backends.runtime.launcher import vendor
 from hlo.backends.runtime.launcher.driver import get_device
 from hlo.backends.runtime.launcher.library import launcher
 from hlo.backends.runtime.program import Code, FusionCode, LibraryCode, TritonCode
+from hlo.backends.triton import cost
 from hlo.backends.triton.libraries.convolutions import convolution_candidates
 from hlo.backends.triton.libraries.matmuls import matmul_candidates
+from hlo.backends.triton.targets import gpu_of
 from hlo.backends.triton.toolchain import build
 from hlo.backends.triton.tuning.trial import Outcome, Trial
 from hlo.errors import InternalError, OutOfMemoryError
 from hlo.ir import Instruction
-from hlo.kernel.lower.products import contracted_dims, window_and_features
+from hlo.kernel.loops.ir import LoopKernel
+from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
 Candidates = Callable[[Instruction, Options], Iterator[FusionCode]]
@@ -31,7 +33,7 @@ _MOST_CANDIDATES = 7
 _SMALLEST_SHARE = 0.005  # of the program's time, below which a fusion is not tuned
 
 _WINNING_MARGIN = 0.99  # a later candidate must beat noise, so that choices seldom change between machines
-_CACHE_BYTES = 40e6  # parameters larger than this in all are not in the L2 cache when their kernel starts
+_CACHED_SHARE = 0.75  # parameters that take more of the L2 cache in all are not in it when their kernel starts
 _QUIET_SECONDS = 2.0
 
 _log = logging.getLogger("hlo")
@@ -49,11 +51,11 @@ def choose(uses: Mapping[Instruction, int], candidates: Candidates, options: Opt
     """The fastest kernels for each distinct fusion, given how often each is used. Without tuning, the first."""
     streams = {fusion: candidates(fusion, options) for fusion in uses}
     chosen = {fusion: next(stream) for fusion, stream in streams.items()}
-    device = options.target.device
+    device = gpu_of(options).device
     if device is None:
         return chosen
     contests = _enter([_Contest(f, uses[f] * _estimate(f, options), streams[f], [chosen[f]]) for f in uses], options)
-    cold = _parameter_bytes(uses) > _CACHE_BYTES
+    cold = _parameter_bytes(uses) > _CACHED_SHARE * gpu_of(options).l2_bytes
     open_contests = {}
     for contest in contests:
         key = _key(contest, device, cold)
@@ -78,14 +80,10 @@ def choose(uses: Mapping[Instruction, int], candidates: Candidates, options: Opt
 
 
 def _estimate(fusion: Instruction, options: Options) -> float:
-    flops = 0
-    for inner in fusion.attributes["calls"].instructions:
-        if inner.opcode in ("dot", "convolution"):
-            summed = contracted_dims(inner) if inner.opcode == "dot" else window_and_features(inner)
-            flops += 2 * inner.shape.size * math.prod(summed)
-    moved = fusion.shape.nbytes + sum(operand.shape.nbytes for operand in fusion.operands)
-    target = options.target
-    return target.launch_seconds + max(flops / target.matrix_flops_per_second, moved / target.bytes_per_second)
+    lowered = kinds.lowered(fusion, options)
+    if isinstance(lowered, kinds.Pack):
+        return sum(cost.roofline_seconds(member.kernel, options.target) for member in lowered.members)
+    return cost.roofline_seconds(lowered.flat if isinstance(lowered, LoopKernel) else lowered, options.target)
 
 
 def _parameter_bytes(uses: Mapping[Instruction, int]) -> int:
@@ -136,7 +134,7 @@ def _build(
     kernels = [call.code for fusion in fusions for call in fusion.calls if isinstance(call.code, TritonCode)]
     kernels += helpers
     outcomes = build.try_build(
-        kernels, options.target.architecture, lambda *counts: progress.show("compiling", *counts)
+        kernels, gpu_of(options).architecture, lambda *counts: progress.show("compiling", *counts)
     )
     unfit = {
         kernel

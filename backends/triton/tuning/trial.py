@@ -12,11 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlo.alignment import aligned
-from hlo.backends.runtime.launcher import load, timing
+from hlo.backends.runtime.launcher import timing
 from hlo.backends.runtime.program import Argument, Code, FusionCode, Launch, Place, Program, Ref, TritonCode
+from hlo.backends.triton.loading import load
 from hlo.dtypes import component
 from hlo.ir import Instruction
-from hlo.kernel.analysis.sharing import in_place_pairs
+from hlo.passes.fusion.kinds import in_place_pairs
 from hlo.shape import Shape
 
 _BLOCK = 2048

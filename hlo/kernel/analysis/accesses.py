@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlo.dtypes import F32
 from hlo.indexing import Division, Var
 from hlo.kernel.analysis.structure import points
-from hlo.kernel.ir import Compute, Dot, Kernel, Load, Node, Reduce, Store
+from hlo.kernel.ir import Buffer, Compute, Dot, Kernel, Load, Node, Reduce, Store
 
 
 def matrix_operands(kernel: Kernel) -> list[Load]:
@@ -55,3 +55,12 @@ def _is_low_digit(atom: object, axis: Var) -> bool:
 def traffic(access: Load | Store) -> int:
     """The bytes that an access touches, each counted once."""
     return min(points(access.axes), access.buffer.size) * access.dtype.itemsize
+
+
+def bytes_moved(kernel: Kernel) -> int:
+    """What the kernel reads and writes, with each element of an array read at most once."""
+    touched: dict[tuple[Buffer, type], int] = {}
+    for access in kernel.accesses:
+        key = access.buffer, type(access)
+        touched[key] = touched.get(key, 0) + traffic(access)
+    return sum(min(total, buffer.size * buffer.dtype.itemsize) for (buffer, _), total in touched.items())

@@ -1,7 +1,6 @@
 """Names for kernels that say what they compute. They are made of opcodes alone, never of a module's own text."""
 
 from hlo.ir import Instruction
-from hlo.kernel.analysis.sharing import is_packed, parts
 from hlo.ops import ELEMENTWISE, OPS
 
 _LEADING = (
@@ -19,10 +18,8 @@ _SHORT = {"dot": "matmul", "exponential": "exp", "dynamic-update-slice": "update
 _MOVES = ("transpose", "concatenate", "pad", "reverse", "dynamic-slice", "slice", "iota")
 
 
-def kernel_name(fusion: Instruction) -> str:
+def name_after_ops(fusion: Instruction) -> str:
     """Such as `matmul_tanh_add` or `reduce_exp_divide`: its heaviest ops, in the order in which they run."""
-    if is_packed(fusion):
-        return f"packed_{kernel_name(next(parts(fusion))[0])}"
     body = fusion.attributes["calls"].post_order()
     if sum(op.opcode == "dot" for op in body) > 1 and (kind := _attention_kind(body)):
         return kind

@@ -1,70 +1,18 @@
-"""The parts of a packed fusion, and which of a fusion's results must, or may, have the memory of an operand."""
+"""Which of a kernel's results may overwrite an operand as it runs."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from weakref import WeakKeyDictionary
 
-from hlo.ir import Computation, Instruction, post_order
+from hlo.ir import post_order
 from hlo.kernel.analysis.structure import analyse, downstream
 from hlo.kernel.ir import AxisOp, Dot, Kernel, Load, Node, Reduce, Store, axes_of, reachable
-from hlo.kernel.lower.kernel import lower_fusion
-from hlo.kernel.lower.updates import update_of
-
-_SAFE: WeakKeyDictionary[Computation, dict[object, frozenset[tuple[int, int]]]] = WeakKeyDictionary()
 
 
-def is_packed(fusion: Instruction) -> bool:
-    """Whether the fusion's body is independent fusions that are launched together."""
-    return any(inner.opcode == "fusion" for inner in fusion.attributes["calls"].instructions)
-
-
-def parts(fusion: Instruction) -> Iterator[tuple[Instruction, list[int], list[int]]]:
-    """The fusions in a packed one, each with the numbers that its operands and results have in the whole."""
-    body = fusion.attributes["calls"]
-    results: dict[Instruction, dict[int, int]] = {}
-    for number, result in enumerate(body.root.operands):
-        is_element = result.opcode == "get-tuple-element"
-        results.setdefault(result.operands[0] if is_element else result, {})[result.attributes.get("index", 0)] = number
-    for part, numbers in results.items():
-        yield part, [operand.attributes["number"] for operand in part.operands], [numbers[n] for n in sorted(numbers)]
-
-
-def in_place_pairs(fusion: Instruction) -> dict[int, int]:
-    """For each result that is an update, the operand whose memory it must have."""
-    if is_packed(fusion):
-        return {
-            results[result]: operands[operand]
-            for part, operands, results in parts(fusion)
-            for result, operand in in_place_pairs(part).items()
-        }
-    updates = map(update_of, fusion.attributes["calls"].results)
-    return {
-        number: update[0].operands[update[1]].attributes["number"] for number, update in enumerate(updates) if update
-    }
-
-
-def may_share(fusion: Instruction, operand: int, result: int) -> bool:
-    """Whether the result can overwrite the operand as the kernel runs."""
-    body = fusion.attributes["calls"]
-    layouts = (fusion.shape, *(operand.shape for operand in fusion.operands))
-    known = _SAFE.setdefault(body, {})
-    if layouts not in known:
-        known[layouts] = frozenset(_safe_pairs(fusion))
-    return (operand, result) in known[layouts]
-
-
-def _safe_pairs(fusion: Instruction) -> Iterator[tuple[int, int]]:
-    if not is_packed(fusion):
-        kernel = lower_fusion(fusion)
-        for operand in range(len(fusion.operands)):
-            yield from ((operand, store.buffer.number) for store in _overwriters(kernel, operand))
-        yield from ((operand, result) for result, operand in in_place_pairs(fusion).items())
-        return
-    for part, operands, results in parts(fusion):
-        for operand, result in _safe_pairs(part):
-            if len(part.operands[operand].users) == 1 and operands.count(operands[operand]) == 1:
-                yield operands[operand], results[result]
+def overwritable_operands(kernel: Kernel) -> Iterator[tuple[int, int]]:
+    """The pairs of an operand and a result that may start at one address."""
+    for operand in (buffer.number for buffer in kernel.buffers if buffer.role == "operand"):
+        yield from ((operand, store.buffer.number) for store in _overwriters(kernel, operand))
 
 
 def _overwriters(kernel: Kernel, operand: int) -> list[Store]:

@@ -11,8 +11,8 @@ from hlo.ir import Instruction
 from hlo.kernel.ir import AxisOp, Buffer, Compute, Kernel, Load, Node, Reduce, Refusal, Store, reachable
 from hlo.kernel.loops import sums
 from hlo.kernel.loops.ir import Carried, LoopKernel, Repeat
-from hlo.kernel.loops.reader import Counting, Reader, State
-from hlo.kernel.loops.state import loop_in
+from hlo.kernel.loops.reader import Reader, State
+from hlo.kernel.loops.state import Induction, loop_in
 from hlo.kernel.loops.unrolling import Batch
 from hlo.kernel.lower import updates
 from hlo.kernel.lower.graph import Graph
@@ -23,14 +23,13 @@ from hlo.shape import Shape
 
 
 def lower_loop(
-    fusion: Instruction, batch: tuple[int, ...], counters: dict[Instruction, Counting], *, strict: bool, exact: bool
+    fusion: Instruction, batch: tuple[int, ...], counters: dict[Instruction, Induction], *, strict: bool, exact: bool
 ) -> LoopKernel:
     """The kernel whose items are the `batch` dimensions. `counters` has those of its loops that are counted.
 
     With `exact`, every op rounds as it does under strict numerics. With `strict`, sums over the items stay in the loop.
     """
     loop = loop_in(fusion)
-    assert loop is not None
     return _Builder(Reader(fusion, loop, Batch.of(batch), counters, exact), strict).kernel()
 
 

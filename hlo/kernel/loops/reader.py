@@ -10,7 +10,7 @@ from hlo.indexing import ZERO, Expr, Index, Var, address, linearize
 from hlo.ir import Computation, Instruction, branches, post_order
 from hlo.kernel.ir import Buffer, Constant, Guard, Indirect, Node, Refusal, Results, Store
 from hlo.kernel.loops.ir import Carried, Final, Reload, Repeat
-from hlo.kernel.loops.state import MAX_UNROLLED, following, reads_slot, result_slots, updates_in_memory
+from hlo.kernel.loops.state import MAX_UNROLLED, Induction, following, reads_slot, result_slots, updates_in_memory
 from hlo.kernel.loops.unrolling import Batch, Share, choose
 from hlo.kernel.lower.graph import Graph, tighten
 from hlo.kernel.lower.kernel import RULES, Driver
@@ -21,23 +21,13 @@ _MAX_STEPS = 20_000  # of lowering; far more than a kernel that is small enough 
 _PLUMBING = frozenset({"get-tuple-element", "parameter", "opt-barrier", "conditional"})
 
 
-@dataclass(frozen=True)
-class Counting:
-    """A loop's counter: on trip n, counting from 0, its slot holds `start + n * step`."""
-
-    slot: int
-    start: int
-    step: int
-    trips: int
-
-
 @dataclass(eq=False)
 class State:
     """One loop as it is lowered. A slot that is in none of these is invariant."""
 
     instruction: Instruction
     trip: Var
-    counting: Counting | None
+    counting: Induction | None
     shares: dict[int, Share] = field(default_factory=dict)  # of the slots that are in registers
     carried: dict[int, list[Node]] = field(default_factory=dict)
     initial: dict[Node, Node] = field(default_factory=dict)  # by the carried value
@@ -71,7 +61,7 @@ class Reader(Driver):
     """Only the outermost loop has arrays in memory, as those are the fusion's results."""
 
     def __init__(
-        self, fusion: Instruction, loop: Instruction, batch: Batch, counters: dict[Instruction, Counting], exact: bool
+        self, fusion: Instruction, loop: Instruction, batch: Batch, counters: dict[Instruction, Induction], exact: bool
     ) -> None:
         self.batch = batch
         self.states: dict[Instruction, State] = {}  # by the loop, and by the parameters of its computations
@@ -98,7 +88,7 @@ class Reader(Driver):
         super().__init__(Lowering(region, _Graph(self.outermost.trip.expr)), _MAX_STEPS)
         self.graph = self.lowering.graph
 
-    def _declare(self, loop: Instruction, parent: Computation, counting: Counting | None) -> None:
+    def _declare(self, loop: Instruction, parent: Computation, counting: Induction | None) -> None:
         state = State(loop, Var(f"trip{len(self.states) // 3}", 0, counting.trips - 1 if counting else 1), counting)
         for key in (loop, *(callee.parameters[0] for callee in loop.callees())):
             self.states[key] = state

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from typing import NamedTuple
 
 from hlo.ir import Instruction
 from hlo.kernel.lower.updates import is_unique, new_values, overwrites
@@ -16,11 +17,19 @@ MAX_UNROLLED = 64  # elements of one array, or terms of one sum, that an item ha
 _MAX_SELECTED = 8  # an update to one of up to this many places is a select between registers
 
 
-def loop_in(fusion: Instruction) -> Instruction | None:
-    """The `while` of a loop fusion, and None for any other fusion."""
-    results = fusion.attributes["calls"].root.operands
-    loop = results[0].operands[0] if results and results[0].opcode == "get-tuple-element" else None
-    return loop if loop is not None and loop.opcode == "while" else None
+class Induction(NamedTuple):
+    """The element of the state that the condition tests. On trip n, counting from 0, it is `start + n * step`."""
+
+    slot: int
+    start: int
+    step: int
+    trips: int
+
+
+def loop_in(fusion: Instruction) -> Instruction:
+    """The `while` of a loop fusion."""
+    loop: Instruction = fusion.attributes["calls"].root.operands[0].operands[0]
+    return loop
 
 
 def result_slots(fusion: Instruction) -> list[int]:

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hlo import marks
 from hlo.dtypes import F32
 from hlo.indexing import Index
 from hlo.ir import Computation, Instruction
 from hlo.kernel.ir import Argument, Compute, Constant, Function, Guard, Node, Refusal
 from hlo.kernel.lower.graph import Graph, is_narrow
-from hlo.kernel.lower.region import APPROXIMATE, Lowering, Request, Rule, Steps
+from hlo.kernel.lower.region import Lowering, Request, Rule, Steps
 from hlo.ops import ELEMENTWISE
 
 LN2 = math.log(2)
@@ -130,7 +131,7 @@ def _elementwise(lowering: Lowering, op: Instruction, index: Index, guard: Guard
     value = None
     if op.dtype.is_float and op.opcode in ("add", "subtract", "exponential"):
         value = _contract(lowering, op, operands)
-    is_marked = op.attributes.get("frontend_attributes") == APPROXIMATE
+    is_marked = marks.APPROXIMATE.is_on(op)
     approximate = (is_narrow(op.dtype) or is_marked) and not lowering.region.strict
     return rounded(lowering, op, value or apply(lowering.graph, op, operands, approximate=approximate))
 

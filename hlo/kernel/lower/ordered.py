@@ -3,49 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
-from hlo.attributes import Verbatim, WindowDim
+from hlo import marks
+from hlo.attributes import WindowDim
 from hlo.dtypes import S32, S64
 from hlo.indexing import Index, Var
 from hlo.ir import Instruction
-from hlo.kernel.ir import AxisOp, Function, Guard, Node, Refusal, axes_of
+from hlo.kernel.ir import Function, Guard, Node, Refusal, Scan, Sort, axes_of
 from hlo.kernel.lower import reductions
 from hlo.kernel.lower.arithmetic import function_of
 from hlo.kernel.lower.reductions import identity, results_of, simple_combiner, together
 from hlo.kernel.lower.region import Lowering, Request, Rule, Steps
 
-# The `frontend_attributes` of a sort whose rows rise and then fall, which takes a network far fewer steps.
-BITONIC = Verbatim('{bitonic="true"}')
 _LONGEST_UNROLLED_SCAN = 8  # as plain elementwise code, which fuses with anything and adds in order
-
-
-@dataclass(eq=False, repr=False)
-class Scan(AxisOp):
-    """At each position, `operands` combined up to and including it; with `reverse`, from it to the end.
-
-    The combiner is as for `Reduce`, but need not commute: its first arguments come from the earlier positions.
-    """
-
-    keeps_axis: ClassVar[bool] = True
-    operands: tuple[Node, ...]
-    identities: tuple[Node, ...]
-    combiner: str | Function
-    reverse: bool
-
-
-@dataclass(eq=False, repr=False)
-class Sort(AxisOp):
-    """`operands` in order along the axis. Elements that tie may come in any order.
-
-    `precedes` takes two lists of values. Without it there is one operand, an s32 or s64, which is to ascend.
-    """
-
-    keeps_axis: ClassVar[bool] = True
-    operands: tuple[Node, ...]
-    precedes: Function | None
-    bitonic: bool
 
 
 class Cumulative(NamedTuple):
@@ -107,7 +78,7 @@ def _sort(lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> St
     if not (ascends and op.dtype in (S32, S64)):
         function = function_of(graph, comparator)
         precedes = Function((*function.parameters[::2], *function.parameters[1::2]), function.results)
-    bitonic = op.attributes.get("frontend_attributes") == BITONIC
+    bitonic = marks.BITONIC.is_on(op)
     return together(graph, op, results_of(graph, graph.make(Sort, values[0].dtype, axis, values, precedes, bitonic)))
 
 

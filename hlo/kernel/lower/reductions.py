@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from ml_dtypes import iinfo
@@ -14,14 +13,11 @@ from hlo.attributes import WindowDim
 from hlo.dtypes import PRED, DType
 from hlo.indexing import Expr, Index, Var, constant, delinearize
 from hlo.ir import Computation, Instruction
-from hlo.kernel.ir import Compute, Function, Guard, IndexValue, Node, Pick, Reduce, Results, axes_of
+from hlo.kernel.ir import Compute, Function, Guard, IndexValue, Node, Pick, Reduce, Results, Scan, Sort, axes_of
 from hlo.kernel.lower.arithmetic import call, function_of
 from hlo.kernel.lower.graph import Graph, tighten
 from hlo.kernel.lower.region import Lowering, Request, Rule, Steps
 from hlo.kernel.lower.views import unpadded
-
-if TYPE_CHECKING:
-    from hlo.kernel.lower.ordered import Scan, Sort
 
 _ON_PRED = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _SIMPLE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"})

@@ -6,17 +6,12 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping, 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hlo.attributes import Verbatim
+from hlo import marks
 from hlo.indexing import ZERO, Expr, Index, Var
 from hlo.ir import Instruction
 from hlo.kernel.ir import Guard, Node, axes_of
 from hlo.kernel.lower.graph import Graph
 from hlo.shape import Shape
-
-# Fusion marks a value that had several users, since each copy of it must round in the same way.
-SHARED = Verbatim('{shared="true"}')
-# Attention marks the functions of its scores that need only the accuracy of 16-bit floats.
-APPROXIMATE = Verbatim('{approximate="true"}')
 
 
 @dataclass(frozen=True)
@@ -74,11 +69,7 @@ class Lowering:
         return self.new_axis(size, bound=bound)
 
     def is_shared(self, instruction: Instruction) -> bool:
-        return (
-            len(instruction.users) != 1
-            or instruction.attributes.get("frontend_attributes") == SHARED
-            or instruction in self.region.roots
-        )
+        return len(instruction.users) != 1 or marks.SHARED.is_on(instruction) or instruction in self.region.roots
 
 
 Rule = Callable[[Lowering, Instruction, Index, Guard], Steps]

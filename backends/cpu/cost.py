@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import math
 
-from hlo.kernel.analysis.accesses import contiguous_run, traffic
+from hlo.kernel.analysis.accesses import bytes_moved, contiguous_run, traffic
 from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
 from hlo.kernel.ir import AxisOp, Compute, Dot, Kernel, Load, Node, Refusal, Store
+from hlo.kernel.loops.ir import LoopKernel
 from hlo.ops import OPS
-from hlo.passes.options import Target
+from hlo.passes.target import CostModel, Target
 
 _SHARED_CACHE_BYTES = 8 << 20  # a kernel that moves less finds its arrays in the last-level cache
 _CACHE_SPEEDUP = 2
@@ -21,14 +22,15 @@ _ACROSS_TILE = 256  # a value that lacks a tiled axis is computed again for abou
 _TILE_ROWS = 96
 _FEWEST_ROWS = 24  # with fewer, packing the other side of a product takes about as long as multiplying by it
 _MOST_NODES = 2000  # the C compiler's time grows faster than a function's length
+_MOST_LOOP_NODES = 600  # a launch costs a CPU little, so there is less to gain than on a GPU
 
 
-def seconds(kernel: Kernel, target: Target, nbytes: int) -> float:
-    """For a kernel that moves `nbytes`. Raises `Refusal` for one that should not be made."""
+def seconds(kernel: Kernel, target: Target) -> float:
+    """Raises `Refusal` for a kernel that should not be made."""
     if len(kernel.nodes) > _MOST_NODES and len(kernel.stores) > 1:
         raise Refusal("the kernel would take too long to compile")
-    tiled = separable_axes(kernel)
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    tiled, nbytes = separable_axes(kernel), bytes_moved(kernel)
+    dots = kernel.dots
     ops = sum(_ops(node) * -(-points(set(tiled) - node.axes) // _ACROSS_TILE) for node in kernel.nodes)
     flops = sum(2 * work(dot) for dot in dots)
     bandwidth = target.bytes_per_second * (_CACHE_SPEEDUP if nbytes < _SHARED_CACHE_BYTES else 1)
@@ -62,3 +64,12 @@ def _ops(node: Node) -> float:
         is_scattered = node.axes and all(contiguous_run(node, axis) == 1 for axis in node.axes)
         return points(node.axes) * (8 if is_scattered else 1 + len(node.guard))
     return 0
+
+
+def trip_cycles(kernel: LoopKernel, target: Target) -> float:
+    if kernel.cooperates or len(kernel.nodes) > _MOST_LOOP_NODES:
+        raise Refusal("a trip has so much to do that it is faster as separate kernels")
+    return len(kernel.nodes)
+
+
+MODEL = CostModel(seconds, trip_cycles)

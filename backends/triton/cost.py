@@ -1,4 +1,7 @@
-"""How long a kernel would take: the larger of its memory and arithmetic times, on the units that it can keep busy."""
+"""The GPU's cost model, which fusion, the ranking of schedules and tuning all use.
+
+A kernel takes the larger of its memory and arithmetic times, on the multiprocessors that it can keep busy.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,11 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
-from hlo.dtypes import F32, F64
+from hlo.backends.triton.loop_cost import trip_cycles
+from hlo.backends.triton.targets import GpuTarget, as_gpu
+from hlo.dtypes import F32
 from hlo.indexing import Var
-from hlo.kernel.analysis.accesses import contiguous_run, matrix_operands, traffic
+from hlo.kernel.analysis.accesses import bytes_moved, contiguous_run, matrix_operands, traffic
 from hlo.kernel.analysis.structure import (
     Structure,
     analyse,
@@ -20,12 +25,10 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Refusal, Store, reachable
-from hlo.kernel.lower.ordered import Sort
+from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Refusal, Sort, Store, reachable
 from hlo.kernel.transform.jamming import jammed
 from hlo.ops import OPS
-from hlo.passes.fusion import host_cost
-from hlo.passes.options import Target
+from hlo.passes.target import CostModel, Target
 
 _RESIDENT_POINTS = 16384  # what one CTA can keep in registers
 _CACHED_ROW = 1 << 16  # elements; a second pass over a longer row comes from memory again
@@ -41,15 +44,12 @@ _DOT_TILE = 128
 _VALUES_PER_THREAD = 32  # a value that lacks a parallel axis is computed again for about this many results
 _DIVISION_OPS = 3
 _CACHED_LOAD_OPS = 3  # for an element that is read again, at an address that a tile cannot tell is the same
-_UNIT_BYTES_PER_SECOND = 80e9  # from the L2 cache
 # How much slower the matrix units run when an operand passes through registers on the left, and on the right.
 _COMPUTED_OPERAND = (1.35, 1.7)
 
 
-def seconds(kernel: Kernel, target: Target) -> float:
+def seconds(kernel: Kernel, target: GpuTarget) -> float:
     """Raises `Refusal` for a kernel that no schedule would run well."""
-    if target.platform == "cpu":
-        return host_cost.seconds(kernel, target, _bytes(kernel))
     if len(kernel.axis_ops) > _MOST_AXIS_OPS or len(kernel.axis_ops) * len(kernel.nodes) > _MOST_TO_COMPILE:
         raise Refusal("the kernel would take too long to compile")
     structure = analyse(kernel)
@@ -58,12 +58,12 @@ def seconds(kernel: Kernel, target: Target) -> float:
     before, after = (sum(map(work, form.axis_ops)) for form in (kernel, wider))
     if wider is not kernel and before <= _MOST_AXIS_OPS * after:  # no more copies than that can share a reduction
         kernel, structure = wider, analyse(wider)
-    dots = [node for node in kernel.axis_ops if isinstance(node, Dot)]
+    dots = kernel.dots
     if points(structure.resident) > _RESIDENT_POINTS and any(not c.keeps_axis for c in kernel.axis_ops):
         raise Refusal("it reduces along two long axes at once")
     if points(structure.resident) > _CROSSING_POINTS and _reads_both_ways(kernel, structure.resident[0]):
         raise Refusal("it would read one array along both its rows and its columns, and a tile is one row")
-    memory = (_bytes(kernel) + _repeated_products(kernel)) / target.bytes_per_second
+    memory = (bytes_moved(kernel) + _repeated_products(kernel)) / target.bytes_per_second
     if dots:
         return _with_dots(kernel, structure, dots, memory, target)
     if len({node.axis for node in kernel.axis_ops}) > 1 and any(map(_slides, kernel.axis_ops)):
@@ -86,7 +86,7 @@ def seconds(kernel: Kernel, target: Target) -> float:
         columns = 16 if any(contiguous_run(largest, axis) > 1 for axis in axes) else 1
         if main.axis in axes and main.axes.difference(axes, structure.resident, structure.splittable):
             columns = _RUN  # and goes through all the rows
-        return spread_over(max(points(axes) / columns, 1)) + _rereading(kernel, axes)
+        return spread_over(max(points(axes) / columns, 1)) + _reread_bytes(kernel, axes) / target.unit_bytes_per_second
 
     # A schedule splits only the largest reduction, and gives a CTA at least a tile of that.
     axes = [axis for axis in (outer_sum(main, structure), main.axis) if axis and axis in structure.splittable]
@@ -121,10 +121,10 @@ def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:
     return all(axis in space or points(space.difference(structure.parallel)) <= _SHORT_LOOP for space in spaces)
 
 
-def _rereading(kernel: Kernel, spread: set[Var]) -> float:
-    """The time for one unit to read the arrays that every CTA needs whole."""
+def _reread_bytes(kernel: Kernel, spread: set[Var]) -> int:
+    """Of the arrays that every CTA needs whole."""
     whole = (load for load in kernel.accesses if spread and isinstance(load, Load) and spread.isdisjoint(load.axes))
-    return sum(map(traffic, whole)) / _UNIT_BYTES_PER_SECOND
+    return sum(map(traffic, whole))
 
 
 def _rows_at_once(kernel: Kernel) -> int:
@@ -146,14 +146,6 @@ def _passes(axis_op: AxisOp) -> float:
     return levels * (4 if axis_op.bitonic else 2 * levels) if isinstance(axis_op, Sort) else levels
 
 
-def _bytes(kernel: Kernel) -> int:
-    touched: dict[tuple[Buffer, type], int] = {}
-    for access in kernel.accesses:
-        key = access.buffer, type(access)
-        touched[key] = touched.get(key, 0) + traffic(access)
-    return sum(min(total, buffer.size * buffer.dtype.itemsize) for (buffer, _), total in touched.items())
-
-
 def _repeated_products(kernel: Kernel) -> int:
     """The further bytes where one product is computed at several indices, which no cache makes cheap."""
     read: Counter[Buffer] = Counter()
@@ -165,7 +157,7 @@ def _repeated_products(kernel: Kernel) -> int:
 def _ops(kernel: Kernel, structure: Structure, tile: int) -> float:
     """Simple ops, counting those that CTAs repeat."""
     total, divisions = 0.0, set()
-    has_dot = any(isinstance(node, Dot) for node in kernel.axis_ops)
+    has_dot = bool(kernel.dots)
     summed = set() if has_dot else {node.axis for node in kernel.axis_ops}
     for node in kernel.nodes:
         if isinstance(node, Compute):
@@ -207,7 +199,10 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
         raise Refusal("its matrix products have different shapes")
     if any(x.axes > dots[0].axes and points(x.axes - dots[0].axes) > _MOST_TILES_IN_TURN for x in kernel.stores):
         raise Refusal("its matrix product would be spread over a far larger result, by the product's few CTAs")
-    matrix = sum(2 * work(dot) * _repeats(dot, structure, _DOT_TILE) * _slowdown(dot, target) for dot in dots)
+    matrix = sum(
+        2 * work(dot) * _repeats(dot, structure, _DOT_TILE) * precision_slowdown(dot) * _operand_slowdown(dot)
+        for dot in dots
+    )
     shares_operand = len({side for dot in dots for side in dot.inputs}) < 2 * len(dots)
     matrix *= 1 + (len(dots) - 1) ** 2 * (0.03 if shares_operand else 0.1)  # more accumulators mean smaller tiles
     operands = {side for dot in dots for side in dot.inputs}
@@ -219,9 +214,28 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     return target.launch_seconds * (2 if spread else 1) + max(memory, busy + epilogue / 2) / utilisation
 
 
-def _slowdown(dot: Dot, target: Target) -> float:
-    """Against a product of 16-bit floats that are read straight from memory."""
-    factor = math.prod(cost for side, cost in zip(dot.inputs, _COMPUTED_OPERAND) if not isinstance(side, Load))
-    if dot.dtype is F64 or dot.precision == "highest":
-        return factor * 14
-    return factor * ((6 if dot.precision == "high" else 2) if dot.left.dtype is F32 else 1)
+def _operand_slowdown(dot: Dot) -> float:
+    return math.prod(cost for side, cost in zip(dot.inputs, _COMPUTED_OPERAND) if not isinstance(side, Load))
+
+
+def precision_slowdown(dot: Dot) -> float:
+    """How much longer a product takes than one of 16-bit floats."""
+    if dot.dtype.bits > 32 or dot.precision == "highest":
+        return 16
+    return (12 if dot.precision == "high" else 2) if dot.left.dtype is F32 else 1
+
+
+def roofline_seconds(kernel: Kernel, target: Target) -> float:
+    """The least that any schedule could take: one launch, and the memory or the arithmetic units at their full rate."""
+    matrix = sum(2 * work(dot) * precision_slowdown(dot) for dot in kernel.dots) / target.matrix_flops_per_second
+    ops = sum(OPS[node.opcode].flops * points(node.axes) for node in kernel.nodes if isinstance(node, Compute))
+    return target.launch_seconds + max(
+        bytes_moved(kernel) / target.bytes_per_second, matrix, ops / target.ops_per_second
+    )
+
+
+def _kernel_seconds(kernel: Kernel, target: Target) -> float:
+    return seconds(kernel, as_gpu(target))
+
+
+MODEL = CostModel(_kernel_seconds, trip_cycles)

@@ -1,0 +1,56 @@
+"""The records of the two back ends that generate Triton: one for a GPU, and one for Triton's interpreter."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from hlo.backends.interface import CacheEntry, Codes, KernelBackend, Runner, register
+from hlo.backends.runtime.launcher import has_gpu
+from hlo.backends.runtime.program import Program
+from hlo.backends.triton import cost, generate, loading, targets
+from hlo.backends.triton.speculation import speculate
+from hlo.backends.triton.toolchain import build
+from hlo.backends.triton.tuning.choose import choose
+from hlo.ir import Instruction
+from hlo.passes.options import Options
+from hlo.passes.target import Target
+
+
+def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
+    return choose(uses, generate.candidates, options)
+
+
+def _build(program: Program, target: Target, now: bool) -> list[CacheEntry]:
+    kernels, architecture = loading.kernels_of(program), targets.as_gpu(target).architecture
+    if now:
+        build.build(kernels, architecture)
+    return build.cache_entries(kernels, architecture)
+
+
+def _interpreted(program: Program) -> Runner:
+    from hlo.backends.triton.interpreter.run import interpret  # it imports Triton
+
+    return partial(interpret, program)
+
+
+_INTERPRETED = KernelBackend(
+    name="triton-interpreter",
+    target=lambda: targets.H100,
+    cost=cost.MODEL,
+    generate=_generate,
+    load=_interpreted,
+    rewrite_loop=speculate,
+)
+register(_INTERPRETED)
+register(
+    replace(
+        _INTERPRETED,
+        name="triton",
+        target=targets.default_target,
+        build=_build,
+        load=lambda program: loading.load(program).run,
+        platform="cuda",
+        load_native=loading.load,
+        toolchain=lambda: f"{build.toolchain()} {'tuned' if has_gpu() else 'untuned'}",
+    )
+)

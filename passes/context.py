@@ -1,0 +1,54 @@
+"""What one compilation has worked out so far. Nothing in it outlives the compilation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+from hlo.ir import Instruction
+from hlo.kernel.ir import Kernel, Refusal
+from hlo.kernel.lower.kernel import lower_fusion
+from hlo.marks import Label
+from hlo.passes.simplify.structure import kernel_key
+
+T = TypeVar("T")
+
+
+class Refused(NamedTuple):
+    """An optimisation that was tried and not made."""
+
+    mark: Label  # which one
+    instruction: str  # as an error message names it
+    reason: str
+
+
+class Context:
+    """Results are kept by a fusion's structure, shapes and layouts. So equal fusions, as in a model's repeated layers,
+    share them, and a fusion that a pass has changed never gets stale ones.
+    """
+
+    def __init__(self) -> None:
+        self.refusals: list[Refused] = []
+        self._results: dict[Hashable, dict[Hashable, Any]] = {}
+
+    def once(self, analysis: Hashable, fusion: Instruction, work_out: Callable[[], T]) -> T:
+        """The result of the named analysis of a fusion. A `Refusal` is remembered too."""
+        results = self._results.setdefault(kernel_key(fusion), {})
+        if analysis not in results:
+            try:
+                results[analysis] = work_out()
+            except Refusal as refusal:
+                results[analysis] = refusal
+        result: T = results[analysis]
+        if isinstance(result, Refusal):
+            raise result
+        return result
+
+    def kernel(self, fusion: Instruction, *, strict: bool = False) -> Kernel:
+        """The kernel IR of a fusion that holds neither a loop nor other fusions."""
+        return self.once(("kernel", strict), fusion, lambda: lower_fusion(fusion, strict=strict))
+
+    def refuse(self, mark: Label, op: Instruction, reason: str) -> None:
+        """Record why. The mark carries the reason into dumps and stored executables, where reports read it."""
+        self.refusals.append(Refused(mark, op.describe(), reason))
+        mark.set(op, reason)
