@@ -25,7 +25,7 @@ _SECONDS = attrgetter("seconds")
 def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
     """Ways to run the kernel, the likeliest first."""
     forms = _forms(kernel, strict)
-    by_form = [_ranked(filter(_tiles_dots, family(form, target)) for family in FAMILIES) for form in forms]
+    by_form = [_ranked([filter(_tiles_dots, family(form, target)) for family in FAMILIES]) for form in forms]
     # The first form was chosen for what the estimates do not see: how its loads and stores fall on memory.
     offers = chain(*(islice(offers, 1) for offers in by_form), *by_form)
     first = next(offers, None)
@@ -34,9 +34,8 @@ def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
     return (offer.plan for offer in chain([first], offers))
 
 
-def _ranked(families: Iterable[Iterator[Offer]]) -> Iterator[Offer]:
+def _ranked(families: list[Iterator[Offer]]) -> Iterator[Offer]:
     """Each family's best comes before any runner-up, as estimates err more between families than within one."""
-    families = list(families)
     best = sorted((offer for offers in families for offer in islice(offers, 1)), key=_SECONDS)
     yield from best
     yield from heapq.merge(*families, key=_SECONDS)
