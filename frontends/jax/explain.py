@@ -1,11 +1,11 @@
 """`hlo.explain`: what the compiler makes of a function."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Unpack
 
-import jax
-
 from hlo.frontends.jax.jit import JitOptions, with_options
+from hlo.frontends.jax.observation import observe, surroundings_of
 from hlo.frontends.report import Report, build_report
 
 
@@ -13,15 +13,14 @@ def explain(fn: Callable[..., Any], *, profile: bool = False, **options: Unpack[
     """A function that takes `fn`'s arguments, or `jax.ShapeDtypeStruct`s, and reports on the compiled program.
 
     The options are `hlo_jit`'s. If `fn` is already under `hlo_jit`, they are laid over its own.
-    `profile=True` also runs the kernels and times them.
+    `profile=True` also runs the function and times it and its kernels.
     """
     jitted = with_options(fn, options)
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        lowered = jitted.lower(*args, **kwargs)
-        survey = lowered.survey()
-        has_values = not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves((args, kwargs)))
-        inputs = lowered.inputs() if profile and has_values and survey.is_whole else None
-        return build_report(survey.parts, survey.hosted, profile, inputs)
+        survey = jitted.lower(*args, **kwargs).survey()
+        around = None if survey.is_whole else surroundings_of(jitted, args, kwargs)
+        run = partial(observe, jitted, args, kwargs) if profile else None
+        return build_report(survey.parts, survey.hosted, around, run)
 
     return report

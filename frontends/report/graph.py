@@ -22,8 +22,14 @@ def computations_that_run(module: Module) -> list[Computation]:
 
 def _bodies(computation: Computation) -> Iterator[Computation]:
     for instruction in computation.instructions:
-        if instruction.opcode in _RUNS_COMPUTATIONS:
-            yield from instruction.callees()
+        yield from bodies_of(instruction)
+
+
+def bodies_of(instruction: Instruction) -> list[Computation]:
+    """The computations that a loop, a conditional or a call runs. A loop's condition comes first."""
+    if instruction.opcode == "while":
+        return [instruction.attributes["condition"], instruction.attributes["body"]]
+    return instruction.callees() if instruction.opcode in _RUNS_COMPUTATIONS else []
 
 
 def takes_time(instruction: Instruction) -> bool:

@@ -1,12 +1,13 @@
 """What the fusion passes had to say against merging kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hlo.backends.runtime.executable import Executable
 from hlo.frontends.report.graph import computations_that_run, nodes_of, takes_time
+from hlo.frontends.report.origins import source_of, sources_of, value_name
 from hlo.frontends.report.units import shape_text
-from hlo.frontends.report.work import kind_of, source_of
+from hlo.frontends.report.work import kind_of
 from hlo.ir import Frame, Instruction
 from hlo.passes.fusion.kinds import in_place_pairs
 from hlo.passes.fusion.reasons import LARGE_BYTES, why_not_attention, why_not_fused
@@ -18,6 +19,7 @@ class Note:
     bytes: int  # that go through memory
     source: Frame | None
     reason: str
+    readers: tuple[Frame, ...] = ()  # the line of each kernel that reads it back
 
 
 def notes_on(executable: Executable) -> list[Note]:
@@ -35,10 +37,22 @@ def notes_on(executable: Executable) -> list[Note]:
         if reason := why_not_attention(fusion):
             missed.append(Note("attention", size, source, reason))
         if reason := why_not_fused(fusion) or _why_not_tried(fusion, readers.get(fusion, [])):
-            stored.append(Note(shape_text(fusion.shape), size, source, reason))
+            stored += _on_each_result(fusion, reason, readers.get(fusion, []))
     # Several kernels may each hold a copy of one softmax's maximum.
     once = {(note.source and note.source[:2], note.reason): note for note in sorted(missed, key=lambda n: n.bytes)}
     return list(once.values()) + sorted(stored, key=lambda note: -note.bytes)
+
+
+def _on_each_result(fusion: Instruction, reason: str, readers: Sequence[Instruction]) -> Iterator[Note]:
+    """A reason is given for a whole fusion. It is put to those of its results that are large."""
+    lines = (next(iter(sources_of(op)), None) if op.opcode == "fusion" else op.metadata.source for op in readers)
+    read_at = tuple(dict.fromkeys(filter(None, lines)))
+    leaves = [leaf for _, leaf in fusion.shape.leaves()]
+    least = min(LARGE_BYTES, max(leaf.nbytes for leaf in leaves))
+    for number, leaf in enumerate(leaves):
+        if leaf.nbytes >= least:
+            subject = f"{shape_text(leaf)} {value_name(fusion, number)}"
+            yield Note(subject, leaf.nbytes, source_of(fusion, number), reason, read_at)
 
 
 def _why_not_tried(fusion: Instruction, readers: Sequence[Instruction]) -> str | None:

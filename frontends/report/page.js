@@ -2,7 +2,7 @@
 // Every string from the program reaches the page through `append`, so it is always text and never markup.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const state = { part: data.parts[0], kernel: null };
+const state = { kernel: 0 }; // kernels are numbered from the slowest
 const FIGURES = ["calls", "count", "bytes", "FLOPs", "floor", "time", "roofline", "order", "instructions"];
 const LIVE_ROWS = 100;
 
@@ -51,7 +51,7 @@ function kernelDetail(kernel, direction) {
   };
   const source = html("div", "code", sourceLines(kernel, line));
   const hlo = html("div", "code", kernel.hlo.map(([text, key]) => line(text, key)));
-  const code = html("div", "code", html("div", "", data.codes[kernel.code] || "This back end generates no code."));
+  const code = html("div", "code", html("div", "", kernel.code || "This back end generates no code."));
   return html(
     "div",
     `${direction} wide detail`,
@@ -83,23 +83,30 @@ function withDetail(direction, list, mark) {
   const view = html("div", direction, list, detail);
   const show = (number) => {
     state.kernel = number;
-    const next = kernelDetail(state.part.kernels[number], direction === "rows" ? "columns" : "rows");
+    const next = kernelDetail(data.kernels[number], direction === "rows" ? "columns" : "rows");
     detail.replaceWith(next);
     detail = next;
     mark(number);
   };
-  const times = state.part.kernels.map((kernel) => kernel.figures.time[0]);
-  if (times.length) show(state.kernel ?? times.reduce((best, time, at) => (time > times[best] ? at : best), 0));
+  if (data.kernels.length) show(state.kernel);
   return { view, show };
 }
 
+// Each word must match. `model.py:2` means that very line, and not line 20.
+function matches(kernel, query) {
+  const words = [kernel.name, kernel.kind, ...kernel.scopes, ...kernel.sources.map(([file]) => file)].join(" ");
+  return query.toLowerCase().split(/\s+/).every((word) => {
+    const [, file, line] = word.match(/^(.*):(\d*)$/) ?? [];
+    const isAt = ([name, number]) => name.toLowerCase().endsWith(file) && (!line || number === Number(line));
+    return words.toLowerCase().includes(word) || (file !== undefined && kernel.sources.some(isAt));
+  });
+}
+
 function kernelsView() {
-  const { kernels, measured } = state.part;
-  const figures = ["calls", "bytes", "flops", "time", ...(measured ? ["roofline"] : [])];
-  const times = measured ? ["time", "roofline"] : ["floor"];
-  const columns = ["order", "kernel", "kind", "calls", "bytes", "FLOPs", ...times, "source"];
-  const cells = kernels.map((k, at) => [at, k.name, k.kind, ...figures.map((name) => k.figures[name][1]), k.where]);
-  const keys = kernels.map((k, at) => [at, k.name, k.kind, ...figures.map((name) => -k.figures[name][0]), k.where]);
+  const { kernels } = data;
+  const columns = ["order", ...data.table.columns];
+  const cells = data.table.rows.map((row, at) => [kernels[at].order, ...row]);
+  const keys = kernels.map(({ figures }, at) => columns.map((name, n) => (name in figures ? -figures[name] : cells[at][n])));
   const list = table(columns, cells);
   const rows = [...list.tBodies[0].rows];
   const heads = [...list.tHead.rows[0].cells];
@@ -110,12 +117,11 @@ function kernelsView() {
     choose(heads, (_, at) => at === column);
   };
   heads.forEach((head, column) => onPick(head, () => sortBy(column)));
-  sortBy(columns.indexOf(times[0]));
+  sortBy(columns.findIndex((name) => name === "time" || name === "floor"));
 
-  const filter = fill(html("input", ""), { type: "search", placeholder: "Filter by name, kind or file:line" }, []);
-  const words = kernels.map((k) => [k.name, k.kind, ...k.sources.map((s) => s.join(":"))].join(" ").toLowerCase());
+  const filter = fill(html("input", ""), { type: "search", placeholder: "Filter by name, kind, scope or file:line" }, []);
   filter.addEventListener("input", () => {
-    rows.forEach((row, at) => (row.hidden = !words[at].includes(filter.value.toLowerCase())));
+    rows.forEach((row, at) => (row.hidden = !matches(kernels[at], filter.value)));
   });
   const top = html("div", "rows", html("div", "fixed", filter), html("div", "scroll kernels", list));
   const { view, show } = withDetail("rows", top, (number) => choose(rows, (_, at) => at === number));
@@ -144,7 +150,7 @@ function place(nodes) {
 
 function edgePath(from, to) {
   const [x1, y1, x2, y2] = [from.x + BOX.width / 2, from.y + BOX.height, to.x + BOX.width / 2, to.y];
-  if (to.row === from.row + 1) return `M${x1},${y1} C${x1},${y2} ${x2},${y1} ${x2},${y2}`;
+  if (to.row === from.row + 1) return `M${x1},${y1} C${x1},${y2 - 8} ${x2},${y1} ${x2},${y2 - 8} V${y2}`;
   const gutter = from.x - 3 - (from.row % 3) * 4; // a long edge runs between the lanes, not behind the boxes
   return `M${x1},${y1} v6 H${gutter} V${y2 - 10} H${x2} V${y2}`;
 }
@@ -153,7 +159,7 @@ function drawGraph(graph, drawn) {
   const { places, height } = place(graph.nodes);
   const cut = (text) => (text.length > 29 ? `${text.slice(0, 28)}…` : text);
   const boxes = graph.nodes.map((node, at) => {
-    const kernel = state.part.kernels[node.kernel];
+    const kernel = data.kernels[node.kernel];
     const lines = [kernel ? `${kernel.kind}  ${kernel.line}` : `%${node.name}`, node.ops, node.shape];
     const box = svg(
       "g",
@@ -167,31 +173,37 @@ function drawGraph(graph, drawn) {
   });
   const edges = graph.nodes.flatMap((node, at) =>
     node.inputs.map((input) => {
-      const edge = svg("path", { class: "edge", d: edgePath(places[input], places[at]) });
+      const edge = svg("path", { class: "edge", "marker-end": "url(#arrow)", d: edgePath(places[input], places[at]) });
       drawn.push({ element: edge, kernels: [node.kernel, graph.nodes[input].kernel], picks: null });
       return edge;
     }),
   );
   const width = 2 * BOX.margin + BOX.lanes * BOX.across;
-  return [html("h2", "", `%${graph.name}`), svg("svg", { width, height }, edges, boxes)];
+  return [html("h2", "", graph.name), svg("svg", { width, height }, edges, boxes)];
+}
+
+function arrowhead() {
+  const frame = { viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: "userSpaceOnUse" };
+  const marker = svg("marker", { id: "arrow", orient: "auto", ...frame }, svg("path", { d: "M0,0 L8,4 L0,8 Z" }));
+  return svg("svg", { width: 0, height: 0 }, marker);
 }
 
 function graphView() {
   const drawn = [];
-  const graphs = state.part.graphs.filter((graph) => graph.nodes.length).flatMap((graph) => drawGraph(graph, drawn));
+  const graphs = data.graphs.filter((graph) => graph.nodes.length).flatMap((graph) => drawGraph(graph, drawn));
   const mark = (number) => {
-    const { main } = state.part.kernels[number];
+    const { main } = data.kernels[number];
     drawn.forEach((d) => d.element.classList.toggle("chosen", d.kernels.includes(main)));
   };
-  const { view, show } = withDetail("columns", html("div", "scroll fixed", graphs), mark);
+  const { view, show } = withDetail("columns", html("div", "scroll fixed", arrowhead(), graphs), mark);
   drawn.filter((d) => d.picks !== null).forEach((d) => onPick(d.element, () => show(d.picks)));
   return view;
 }
 
 function passesView() {
   const changed = (pass) => pass.added.length + pass.removed.length + pass.omitted;
-  const passes = state.part.passes.filter(changed);
-  const idle = html("p", "hint", `${state.part.passes.length - passes.length} other passes changed no instruction.`);
+  const passes = data.passes.filter(changed);
+  const idle = html("p", "hint", `${data.passes.length - passes.length} other passes changed no instruction.`);
   const cells = passes.map((pass) => [pass.name, pass.time, pass.instructions, `${changed(pass)} lines`]);
   const list = table(["pass", "time", "instructions", "change"], cells);
   const rows = [...list.tBodies[0].rows];
@@ -215,7 +227,7 @@ function passesView() {
 }
 
 function memoryView() {
-  const { steps, buffers, kernels } = state.part;
+  const { steps, buffers, kernels } = data;
   const peak = steps.reduce((best, step, at) => (step.bytes > steps[best].bytes ? at : best), 0);
   const liveAt = (at) => buffers.filter(({ span }) => span[0] <= at && at <= span[1]);
   const changes = new Array(steps.length + 1).fill(0);
@@ -229,15 +241,19 @@ function memoryView() {
     const outline = sizes.map((bytes) => `V${100 - (97 * bytes) / (steps[peak].bytes || 1)} h1`).join(" ");
     return svg("path", { class: classes, d: `M0,100 ${outline} V100 Z` });
   };
+  const bands = steps.flatMap(({ inside }, at) =>
+    inside.map((_, depth) => svg("rect", { class: "inside", x: at, y: 97 - 4 * depth, width: 1, height: 3 })),
+  );
   const cursor = svg("line", { y1: 0, y2: 100 });
   const frame = { class: "timeline", viewBox: `0 0 ${steps.length} 100`, preserveAspectRatio: "none" };
-  const chart = svg("svg", frame, area("all", steps.map((step) => step.bytes)), area("held", held), cursor);
+  const chart = svg("svg", frame, area("all", steps.map((step) => step.bytes)), area("held", held), ...bands, cursor);
   const detail = html("div", "rows live");
   const show = (at) => {
     fill(cursor, { x1: at + 0.5, x2: at + 0.5 }, []);
     const live = liveAt(at);
     const kernel = kernels[steps[at].kernel];
-    const where = `%${steps[at].name}${kernel ? `, ${kernel.kind} ${kernel.where}` : ""}`;
+    const step = `%${steps[at].name}${kernel ? `, ${kernel.kind} ${kernel.line}` : ""}`;
+    const where = [step, ...steps[at].inside.toReversed()].join(", in the ");
     const shown = live.length > LIVE_ROWS ? `; the largest ${LIVE_ROWS} of ${live.length} values` : "";
     const title = [`${steps[at].size} live${at === peak ? " at the peak" : ""} `, html("small", "", where + shown)];
     const rows = live.slice(0, LIVE_ROWS).map((buffer) => buffer.cells);
@@ -250,7 +266,8 @@ function memoryView() {
   show(peak);
   const legend =
     `Live memory over the schedule, from 0 to ${steps[peak].size}. ` +
-    "Blue is temporaries; grey is arguments, results and constants. Click a moment to list its values.";
+    "Blue is temporaries; grey is arguments, results and constants; a yellow bar marks one trip of a loop, or a branch. " +
+    "Click a moment to list its values.";
   return html("div", "rows", html("div", "fixed", html("p", "hint", legend), chart), detail);
 }
 
@@ -260,7 +277,7 @@ function findingsView() {
 }
 
 function start() {
-  const views = state.part ? { Kernels: kernelsView, Graph: graphView, Passes: passesView, Memory: memoryView } : {};
+  const views = data.steps.length ? { Kernels: kernelsView, Graph: graphView, Passes: passesView, Memory: memoryView } : {};
   views.Findings = findingsView;
   let current = Object.keys(views)[0];
   const open = (name) => {
@@ -273,13 +290,6 @@ function start() {
   buttons.forEach((button) => button.addEventListener("click", () => open(button.textContent)));
   document.getElementById("tabs").append(...buttons);
 
-  const selector = document.getElementById("part");
-  selector.hidden = data.parts.length < 2;
-  selector.append(...data.parts.map((_, at) => html("option", "", `Part ${at + 1} of ${data.parts.length}`)));
-  selector.addEventListener("change", () => {
-    Object.assign(state, { part: data.parts[selector.selectedIndex], kernel: null });
-    open(current);
-  });
   document.title = `${data.title}: hlo-jit report`;
   document.getElementById("title").append(data.title);
   document.getElementById("headline").append(data.headline);

@@ -1,51 +1,118 @@
-"""`Report`, which `hlo.explain` returns."""
+"""`Report`, the one model behind what `hlo.explain` returns, what it prints and its page."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
 from hlo.backends.compile import options_for
-from hlo.backends.runtime.executable import Source
+from hlo.backends.runtime.executable import Executable, Source
 from hlo.evaluate import Array
 from hlo.files import write_atomically
 from hlo.frontends.report import tables
-from hlo.frontends.report.analysis import Analysis, Kernel, Value
+from hlo.frontends.report.analysis import Analysis, Site
 from hlo.frontends.report.history import PassChange, PassHistory
+from hlo.frontends.report.kernels import Kernel, merged
+from hlo.frontends.report.memory import Timeline, Value
 from hlo.frontends.report.notes import Note, notes_on
+from hlo.frontends.report.origins import read_sources
 from hlo.frontends.report.page import page
+from hlo.frontends.report.surroundings import Surroundings
+from hlo.ir import Alias, Frame, Module
 from hlo.passes import pipeline
-
-if TYPE_CHECKING:  # These import JAX, which `hlo-opt` does without.
-    from hlo.frontends.jax.hosted import Hosted
-    from hlo.frontends.jax.primitive import Part
+from hlo.passes.options import Options
 
 _LARGEST_VALUES = 8
+
+
+class Part(Protocol):
+    """A module that a front end compiles. Most functions are one part."""
+
+    @property
+    def text(self) -> str: ...
+    @property
+    def backend(self) -> str: ...
+    @property
+    def options(self) -> Options: ...
+    @property
+    def aliases(self) -> tuple[Alias, ...]: ...
+    def compile(self) -> Executable: ...
+
+
+class HostedOp(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def source(self) -> Frame | None: ...
+
+
+class Observed(NamedTuple):
+    """What a front end saw in a real call, by the number of each part."""
+
+    arguments: Mapping[int, Sequence[Array]]  # of its first run. A part without any is timed on random ones
+    runs: Mapping[int, int] | None = None
+    seconds: float | None = None  # of the whole call, if more runs in it than the parts
 
 
 class Report:
     """What the compiler made of a function. Print it, show it in a notebook, or save it as a page."""
 
-    def __init__(self, analyses: Sequence[Analysis], hosted: Sequence[Hosted] = ()) -> None:
-        self._analyses = list(analyses)  # Hosted ops cut a function into parts, which run one after another.
-        self.kernels: list[Kernel] = [kernel for analysis in analyses for kernel in analysis.kernels]
-        self.hosted: list[Hosted] = list(hosted)
-        self.temp_bytes: int = max((analysis.temp_bytes for analysis in analyses), default=0)
-        times = [analysis.seconds for analysis in analyses if analysis.seconds is not None]
-        self.seconds: float | None = sum(times) if times else None
+    def __init__(
+        self,
+        analyses: Sequence[Analysis],
+        hosted: Sequence[HostedOp] = (),
+        surroundings: Module | None = None,
+        observed: Observed | None = None,
+    ) -> None:
+        self._analyses = list(analyses)
+        self._around = Surroundings(surroundings, analyses) if surroundings else None
+        counted = self._around.runs if self._around else dict.fromkeys(range(len(analyses)), 1)
+        counted = observed.runs if observed and observed.runs is not None else counted
+        runs = [counted.get(number, 0) for number in range(len(analyses))]
+
+        repeats: dict[Hashable, list[Site]] = {}
+        for analysis, count in zip(analyses, runs):
+            for site in analysis.sites:
+                kernel = replace(site.kernel, calls=site.kernel.calls * count)
+                repeats.setdefault(site.identity, []).append(site._replace(kernel=kernel))
+        self._sites = list(repeats.values())  # of each kernel
+        self.kernels: list[Kernel] = [merged([site.kernel for site in sites]) for sites in self._sites]
+        self._sources = read_sources(frame for kernel in self.kernels for frame in kernel.sources)
+
+        self.hosted: list[HostedOp] = list(hosted)
+        self.temp_bytes: int = max(
+            (each.temp_bytes for each in ([self._around] if self._around else analyses)), default=0
+        )
+        self.seconds: float | None = None
+        self.hosted_seconds: float | None = None  # the part of `seconds` that is spent outside our programs
+        if observed:
+            ours = sum((analysis.seconds or 0) * count for analysis, count in zip(analyses, runs))
+            self.hosted_seconds = max((observed.seconds or 0) - ours, 0)
+            self.seconds = ours + self.hosted_seconds
+
+    @cached_property
+    def _timeline(self) -> Timeline:
+        if self._around:
+            return self._around.timeline
+        timeline = Timeline()
+        for analysis in self._analyses:
+            timeline.append(analysis.timeline.steps, analysis.timeline.lifetimes)
+        return timeline
 
     @property
     def peak_bytes(self) -> int:
         """The most memory that is live at once, with arguments and results."""
-        return max((max(analysis.timeline) for analysis in self._analyses), default=0)
+        return self._timeline.peak_bytes
 
     @property
     def largest_values(self) -> list[Value]:
         """The largest of the values that are live at the peak."""
-        fullest = max(self._analyses, key=lambda analysis: max(analysis.timeline), default=None)
-        return fullest.live_at_peak()[:_LARGEST_VALUES] if fullest else []
+        return self._timeline.live_at_peak()[:_LARGEST_VALUES]
 
     @cached_property
     def notes(self) -> list[Note]:
@@ -54,7 +121,7 @@ class Report:
 
     def to_html(self) -> str:
         """One page that works offline. It holds the lines of source around each line that a kernel came from."""
-        return page(self._headline(), self._analyses, tables.findings(self))
+        return page(self, self._headline(), self._analyses, self._sites, self._timeline, self._sources)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         data = self.to_html().encode(errors="replace")
@@ -71,13 +138,22 @@ class Report:
 
 
 def build_report(
-    parts: Sequence[Part], hosted: Sequence[Hosted], profile: bool = False, arguments: Sequence[Array] | None = None
+    parts: Sequence[Part],
+    hosted: Sequence[HostedOp] = (),
+    surroundings: Module | None = None,
+    observe: Callable[[], Observed] | None = None,
 ) -> Report:
-    """A profile runs on `arguments`, which are those of the only part, or else on random ones."""
+    """The parts run one after another, unless `surroundings` calls them. With `observe`, they are profiled."""
     analyses = [Analysis(part.compile(), partial(_history, part)) for part in parts]
-    for analysis in analyses if profile else ():
-        analysis.profile(arguments)
-    return Report(analyses, hosted)
+    if observe is None:
+        return Report(analyses, hosted, surroundings)
+    for analysis in analyses:
+        analysis.require_profilable()
+    observed = observe()
+    for number, analysis in enumerate(analyses):
+        if observed.runs is None or observed.runs.get(number):  # a loop may never end on made-up values
+            analysis.profile(observed.arguments.get(number))
+    return Report(analyses, hosted, surroundings, observed)
 
 
 def _history(part: Part) -> list[PassChange]:

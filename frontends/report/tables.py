@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
-from hlo.frontends.report.analysis import Kernel
-from hlo.frontends.report.units import bytes_text, count_text, plural, seconds_text, source_text, sources_text
+from hlo.frontends.report.kernels import Kernel
+from hlo.frontends.report.memory import Value
+from hlo.frontends.report.units import (
+    bytes_text,
+    count_text,
+    plural,
+    scopes_text,
+    seconds_text,
+    source_text,
+    sources_text,
+)
 
 if TYPE_CHECKING:
     from hlo.frontends.report.report import Report
@@ -42,6 +51,7 @@ class Table(NamedTuple):
 def headline(report: Report, backends: Iterable[str]) -> str:
     facts = [
         plural(len(report.kernels), "kernel") + "".join(f" for {backend}" for backend in backends),
+        plural(sum(kernel.calls for kernel in report.kernels), "call"),
         f"{bytes_text(report.temp_bytes)} of temporaries",
         f"{bytes_text(report.peak_bytes)} live at the peak",
     ]
@@ -49,6 +59,8 @@ def headline(report: Report, backends: Iterable[str]) -> str:
         facts.append(plural(len(report.hosted), "hosted op"))
     if report.seconds is not None:
         facts.append(f"{seconds_text(report.seconds)} a run")
+    if report.hosted_seconds:
+        facts.append(f"of which {seconds_text(report.hosted_seconds)} in hosted ops and the runtime around them")
     return ", ".join(facts)
 
 
@@ -58,43 +70,48 @@ def notebook_html(title: str, tables: Iterable[Table]) -> str:
 
 
 def everything(report: Report) -> list[Table]:
-    return [_kernels(report.kernels, report.seconds is not None)] * bool(report.kernels) + findings(report)
+    return [kernel_table(report)] * bool(report.kernels) + findings(report)
 
 
 def findings(report: Report) -> list[Table]:
     """Every table but that of the kernels."""
-    values = [(bytes_text(v.bytes), v.shape, v.name, source_text(v.source)) for v in report.largest_values]
+    values = list(map(value_row, report.largest_values))
     notes = [
-        (bytes_text(note.bytes), str(count), note.subject, source_text(note.source), note.reason)
-        for note, count in Counter(report.notes).items()
+        (bytes_text(n.bytes), str(count), n.subject, source_text(n.source), sources_text(n.readers), n.reason)
+        for n, count in Counter(report.notes).items()
     ]
     hosted = [(op.name, op.kind, source_text(op.source)) for op in report.hosted]
     tables = [
         Table("Largest values at the peak", ("bytes", "shape", "value", "source"), values),
-        Table("Not fused", ("bytes", "count", "what", "source", "why"), notes),
+        Table("Not fused", ("bytes", "count", "what", "source", "read at", "why"), notes),
         Table("Hosted ops, which JAX's runtime runs", ("op", "kind", "source"), hosted),
     ]
     return [table for table in tables if table.rows]
 
 
-def total_seconds(kernel: Kernel) -> float:
-    """Over one run: measured, or else the floor."""
-    return kernel.calls * (kernel.floor_seconds if kernel.seconds is None else kernel.seconds)
+def value_row(value: Value) -> tuple[str, ...]:
+    return bytes_text(value.bytes), value.shape, value.name, source_text(value.source)
 
 
-def _kernels(kernels: Sequence[Kernel], is_profiled: bool) -> Table:
-    """A kernel that a model's layers repeat takes one row."""
-    groups: dict[Hashable, list[Kernel]] = {}
-    for kernel in kernels:
-        groups.setdefault((kernel.name, kernel.code, kernel.sources, kernel.bytes), []).append(kernel)
-    rows = []
-    for group in sorted(groups.values(), key=lambda group: -sum(map(total_seconds, group))):
-        first, calls, seconds = group[0], sum(kernel.calls for kernel in group), sum(map(total_seconds, group))
-        figures = [str(calls), bytes_text(first.bytes), count_text(first.flops), seconds_text(seconds)]
-        if is_profiled:
-            figures.append(f"{calls * first.floor_seconds / seconds:.0%}" if seconds else "-")
-        rows.append((first.name, first.kind, *figures, sources_text(first.sources)))
-    times = ("time", "roofline") if is_profiled else ("floor",)
+def slowest_first(kernels: Sequence[Kernel]) -> list[int]:
+    return sorted(range(len(kernels)), key=lambda number: -kernels[number].total_seconds)
+
+
+def kernel_table(report: Report) -> Table:
+    kernels, is_profiled = [report.kernels[n] for n in slowest_first(report.kernels)], report.seconds is not None
+    columns = {
+        "kernel": [kernel.name for kernel in kernels],
+        "kind": [kernel.kind for kernel in kernels],
+        "calls": [str(kernel.calls) for kernel in kernels],
+        "bytes": [bytes_text(kernel.bytes) for kernel in kernels],
+        "FLOPs": [count_text(kernel.flops) for kernel in kernels],
+        "time" if is_profiled else "floor": [seconds_text(kernel.total_seconds) for kernel in kernels],
+    }
+    if is_profiled:
+        columns["roofline"] = [f"{kernel.roofline:.0%}" if kernel.roofline else "-" for kernel in kernels]
+    if any(kernel.scopes for kernel in kernels):
+        columns["scope"] = [scopes_text(kernel.scopes) for kernel in kernels]
+    columns["source"] = [sources_text(kernel.sources) for kernel in kernels]
     meaning = "time is measured over" if is_profiled else "floor is the time at peak rates for"
     title = f"Kernels, slowest first (bytes and FLOPs are for one call; {meaning} all calls)"
-    return Table(title, ("kernel", "kind", "calls", "bytes", "FLOPs", *times, "source"), rows)
+    return Table(title, list(columns), list(zip(*columns.values())))

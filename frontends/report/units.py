@@ -50,5 +50,9 @@ def sources_text(frames: Sequence[Frame]) -> str:
     return " ".join(places + ["..."] * (len(frames) > _SHOWN_LINES))
 
 
+def scopes_text(scopes: Sequence[str]) -> str:
+    return f"{scopes[0]} and {len(scopes) - 1} more" if len(scopes) > 1 else "".join(scopes)
+
+
 def source_text(frame: Frame | None) -> str:
     return sources_text([frame] if frame else [])

@@ -1,4 +1,4 @@
-"""What a fusion does: its kind, the bytes that it must move, its arithmetic, and the lines that it came from.
+"""What a fusion does: its kind, the bytes that it must move, and its arithmetic.
 
 These are counts on the HLO, so they say what a perfect kernel would do, whichever back end generates it.
 """
@@ -8,12 +8,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hlo.ir import Computation, Frame, Instruction
+from hlo.ir import Computation, Instruction
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.target import Target
 
 _PRODUCTS = ("dot", "convolution")
+_SUMS = (*_PRODUCTS, "reduce")
 _READS_NO_MORE_THAN_IT_GIVES = ELEMENTWISE | {
     *("bitcast", "broadcast", "concatenate", "copy", "dynamic-slice", "gather"),
     *("pad", "reshape", "reverse", "slice", "transpose"),
@@ -34,26 +35,37 @@ _KINDS = {
 }
 
 
-class Work(NamedTuple):
-    bytes: int
+class Arithmetic(NamedTuple):
     flops: int
-    floor_seconds: float  # the roofline: the time that the slower of memory and arithmetic needs
+    seconds: float  # at the machine's peak rates
 
 
-def work_of(fusion: Instruction, target: Target) -> Work:
-    flops, seconds = 0, 0.0
-    for instruction, repeats in _members(fusion):
-        count = repeats * _flops(instruction)
-        flops += count
-        seconds += count / _rate(instruction, target)
-    moved = sum(_bytes_read(fusion)) + _bytes_written(fusion)
-    return Work(moved, flops, max(seconds, moved / target.bytes_per_second))
+def arithmetic_of(fusion: Instruction, target: Target) -> tuple[Arithmetic, Arithmetic]:
+    """Up to its last sums, and after them. Where sums are split, a later launch does the second part."""
+    epilogue = _epilogue(_body(fusion))
+    flops, seconds = [0, 0], [0.0, 0.0]
+    for instruction, repeats in members(fusion):
+        count = repeats * flops_of(instruction)
+        flops[instruction in epilogue] += count
+        seconds[instruction in epilogue] += count / _rate(instruction, target)
+    return Arithmetic(flops[0], seconds[0]), Arithmetic(flops[1], seconds[1])
+
+
+def _epilogue(body: Computation) -> set[Instruction]:
+    order, after = body.post_order(), set[Instruction]()
+    for op in order:
+        if any(operand.opcode in _SUMS or operand in after for operand in op.operands):
+            after.add(op)
+    for op in reversed(order):
+        if op.opcode in _SUMS or any(user not in after for user in op.users):
+            after.discard(op)
+    return after
 
 
 def kind_of(fusion: Instruction) -> str:
     if sum(member.opcode == "fusion" for member in _body(fusion).instructions) > 1:
         return "packed"
-    opcodes = {instruction.opcode for instruction, _ in _members(fusion)}
+    opcodes = {instruction.opcode for instruction, _ in members(fusion)}
     if _is_attention(_body(fusion)):
         return "attention"
     plain = "elementwise" if ELEMENTWISE & opcodes or "iota" in opcodes else "copy" if fusion.operands else "fill"
@@ -70,50 +82,31 @@ def _is_attention(body: Computation) -> bool:
     return not path[max(passed.values())]
 
 
-def sources_of(fusion: Instruction) -> tuple[Frame, ...]:
-    """The user's lines, those that do the most arithmetic first."""
-    weights: Counter[Frame] = Counter()
-    for instruction, repeats in [*_members(fusion), (fusion, 0)]:
-        if source := instruction.metadata.source:
-            weights[source._replace(column=0)] += repeats * _flops(instruction)
-    return tuple(frame for frame, _ in weights.most_common())
-
-
-def source_of(instruction: Instruction, result: int = 0) -> Frame | None:
-    """The line that gives one of an instruction's results."""
-    if instruction.opcode != "fusion":
-        return instruction.metadata.source
-    root = instruction.attributes["calls"].root
-    maker, number = (root.operands[result], 0) if root.opcode == "tuple" else (root, result)
-    if maker.opcode == "get-tuple-element":
-        maker, number = maker.operands[0], maker.attributes["index"]
-    return source_of(maker, number) or next(iter(sources_of(instruction)), None)
-
-
 def _body(fusion: Instruction) -> Computation:
     body: Computation = fusion.attributes["calls"]
     return body
 
 
-def _members(caller: Instruction, repeats: int = 1) -> Iterator[tuple[Instruction, int]]:
+def members(caller: Instruction, repeats: int = 1) -> Iterator[tuple[Instruction, int]]:
     """Each instruction inside, with how often it runs. A loop of unknown length counts once."""
     for callee in caller.callees():
         for instruction in callee.instructions:
             yield instruction, repeats
             if instruction.opcode in ("fusion", "conditional"):
-                yield from _members(instruction, repeats)
+                yield from members(instruction, repeats)
             elif instruction.opcode == "while":
-                yield from _members(instruction, repeats * (trip_count(instruction) or 1))
+                yield from members(instruction, repeats * (trip_count(instruction) or 1))
 
 
-def _flops(instruction: Instruction) -> int:
+def flops_of(instruction: Instruction) -> int:
     opcode, attributes, operands = instruction.opcode, instruction.attributes, instruction.operands
     size = next((leaf.size for _, leaf in instruction.shape.leaves()), 0)
     if opcode == "dot":
         return 2 * size * math.prod(operands[0].dims[dim] for dim in attributes.get("lhs_contracting_dims", ()))
     if opcode == "convolution":
         features = operands[1].dims[attributes["dim_labels"].kernel_output_feature]
-        return 2 * size * operands[1].shape.size // max(features, 1)
+        holes = math.prod(dim.base_dilation for dim in attributes.get("window", ()))  # which meet only zeros
+        return 2 * size * operands[1].shape.size // max(features * holes, 1)
     if opcode == "reduce":
         return operands[0].shape.size
     if opcode == "reduce-window":
@@ -130,7 +123,7 @@ def _rate(instruction: Instruction, target: Target) -> float:
     return target.matrix_flops_per_second * target.matrix_bits / (bits if target.has_matrix_units else max(bits, 32))
 
 
-def _bytes_read(fusion: Instruction) -> list[int]:
+def bytes_read(fusion: Instruction) -> list[int]:
     """For each operand. A slice or a gather reads only what it takes, and an update does not read its target."""
     body = _body(fusion)
     wanted: Counter[Instruction] = Counter()  # elements
@@ -145,24 +138,28 @@ def _bytes_read(fusion: Instruction) -> list[int]:
         elif instruction.opcode == "scatter":
             reads[: len(reads) // 2] = reads[len(reads) // 2 + 1 :]
         elif instruction.opcode == "fusion":
-            reads = [n // max(o.dtype.itemsize, 1) for n, o in zip(_bytes_read(instruction), instruction.operands)]
+            reads = [n // max(o.dtype.itemsize, 1) for n, o in zip(bytes_read(instruction), instruction.operands)]
         for operand, count in zip(instruction.operands, reads):
             wanted[operand] += count
     return [min(wanted[p] * p.dtype.itemsize, p.shape.nbytes) for p in body.parameters]
 
 
-def _bytes_written(instruction: Instruction) -> int:
+def bytes_written(instruction: Instruction) -> list[int]:
+    """For each array of the result. An update writes only what it changes."""
     operands = instruction.operands
+    sizes = [leaf.nbytes for _, leaf in instruction.shape.leaves()]
     match instruction.opcode:
         case "fusion":
-            return _bytes_written(_body(instruction).root)
+            return bytes_written(_body(instruction).root)
         case "tuple":
-            writers = (o.operands[0] if o.opcode == "get-tuple-element" else o for o in operands)
-            return sum(map(_bytes_written, dict.fromkeys(writers)))
+            return [size for operand in operands for size in bytes_written(operand)]
+        case "get-tuple-element" if operands[0].opcode in ("fusion", "scatter"):
+            return [bytes_written(operands[0])[instruction.attributes["index"]]]
+        case "bitcast" | "reshape":
+            return bytes_written(operands[0])
         case "dynamic-update-slice":
-            return operands[1].shape.nbytes
+            earlier = bytes_written(operands[0])[0] if operands[0].opcode == instruction.opcode else 0
+            return [min(earlier + operands[1].shape.nbytes, *sizes)]
         case "scatter":
-            return min(
-                sum(update.shape.nbytes for update in operands[len(operands) // 2 + 1 :]), instruction.shape.nbytes
-            )
-    return instruction.shape.nbytes
+            return [min(update.shape.nbytes, size) for update, size in zip(operands[len(sizes) + 1 :], sizes)]
+    return sizes

@@ -9,7 +9,18 @@ import jax.numpy as jnp
 import pytest
 
 import hlo
-from tests.tools.reported import HIDDEN_LINE, LAYER_SHAPES, MARKUP, f32, layers, with_markup
+from hlo.frontends.report.units import bytes_text
+from tests.tools.reported import (
+    HIDDEN_LINE,
+    LAYER_SHAPES,
+    MARKUP,
+    STACKED_SHAPES,
+    f32,
+    layers,
+    on_host,
+    stacked,
+    with_markup,
+)
 
 webdriver = pytest.importorskip("selenium.webdriver")
 Chrome = webdriver.Chrome
@@ -100,13 +111,55 @@ def test_the_page_shows_names_as_text(browser: Chrome, opt) -> None:
     assert browser.get_log("browser") == []
 
 
-@pytest.mark.parametrize(("function", "parts"), [(lambda x: x, 0), (lambda x: jnp.tanh(jnp.fft.fft(x + 1).real), 2)])
+@pytest.mark.parametrize(("function", "parts"), [(lambda x: x, 0), (lambda x: jnp.tanh(on_host(x + 1)), 2)])
 def test_the_page_takes_any_number_of_parts(browser: Chrome, tmp_path: Path, function, parts: int) -> None:
     explained = hlo.explain(function, backend="triton")(f32(8))
     explained.save_html(tmp_path / "report.html")
     page = Page(browser, tmp_path / "report.html")
     for button in page.all("nav button"):
         button.click()
-    assert ("fft" in page.text("main")) == ("fft" in str(explained)) == bool(parts)
-    assert page.all("#part")[0].is_displayed() == (parts > 1)
+    assert ("pure_callback" in page.text("main")) == ("pure_callback" in str(explained)) == bool(parts)
+    if parts:
+        page.open("Passes")
+    passes = page.all(".passes tbody tr")
+    assert len({row.text.split(":")[0] for row in passes}) == parts
     assert browser.get_log("browser") == []
+
+
+def test_the_page_and_the_print_have_one_table(browser: Chrome, tmp_path: Path) -> None:
+    report = hlo.explain(stacked, backend="triton", mode="fast-compile")(*STACKED_SHAPES)
+    report.save_html(tmp_path / "report.html")
+    page = Page(browser, tmp_path / "report.html")
+    printed = str(report).split("\n\n")[1].splitlines()[2:]
+    assert [row.text.split()[1:] for row in page.all(".kernels tbody tr")] == [row.split() for row in printed]
+    assert "jnp.tanh(x @ w)" in page.text(".source .marked")
+
+    line = report.kernels[-1].sources[0].line
+    for query, count in [(f"reported.py:{line}", 1), (f"reported.py:{line // 10}", 0), ("layer7 matmul_tanh", 1)]:
+        page.all("input")[0].clear()
+        page.all("input")[0].send_keys(query)
+        assert len(page.all(".kernels tbody tr:not([hidden])")) == count
+
+    page.open("Graph")
+    assert page.all("#arrow") and all(edge.get_dom_attribute("marker-end") for edge in page.all(".edge"))
+
+
+def test_a_product_of_several_launches_opens_at_the_product(browser: Chrome, tmp_path: Path) -> None:
+    report = hlo.explain(jnp.dot, backend="triton", mode="fast-compile")(f32(64, 1 << 16), f32(1 << 16, 64))
+    report.save_html(tmp_path / "report.html")
+    page = Page(browser, tmp_path / "report.html")
+    page.open("Graph")
+    page.all(".node")[0].click()
+    assert len(report.kernels) > 1 and "tl.dot(" in page.text(".generated")
+
+
+def test_the_page_shows_the_whole_of_a_cut_function(browser: Chrome, tmp_path: Path) -> None:
+    def cut(x, first, second):
+        return layers(on_host(x + 1), first, second)
+
+    report = hlo.explain(cut, backend="triton", mode="fast-compile")(*LAYER_SHAPES)
+    report.save_html(tmp_path / "report.html")
+    page = Page(browser, tmp_path / "report.html")
+    assert "matmul" in page.text(".kernels tr.chosen")
+    page.open("Memory")
+    assert page.text(".live h2").startswith(f"{bytes_text(report.peak_bytes)} live at the peak")

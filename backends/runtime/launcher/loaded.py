@@ -26,6 +26,7 @@ class Session:
     launch: Callable[[], None]  # may return before the work is done
     wait: Callable[[], None]
     result: Callable[[int], Bytes]
+    reset: Callable[[], None]  # gives the donated parameters, which a run overwrites, their first values again
 
 
 class LoadedProgram:
@@ -76,16 +77,24 @@ class LoadedProgram:
                 driver.synchronize(stream)
                 return data
 
-            yield Session(self._launcher(addresses, stream), lambda: driver.synchronize(stream), result)
+            def reset() -> None:
+                for number, _ in self.program.aliases:
+                    driver.copy(addresses[number], parameters[number].ctypes.data, parameters[number].size, stream)
+
+            yield Session(self._launcher(addresses, stream), lambda: driver.synchronize(stream), result, reset)
             driver.synchronize(stream)
 
     def _host_session(self, parameters: list[Bytes]) -> Session:
         results = [aligned_empty(size) for size in self.program.result_bytes]
-        for parameter, result in self.program.aliases:
-            results[result][:] = parameters[parameter]
+
+        def reset() -> None:
+            for parameter, result in self.program.aliases:
+                results[result][:] = parameters[parameter]
+
+        reset()
         buffers = [*parameters, *results, aligned_empty(self.program.arena_bytes)]
         launch = self._launcher([buffer.ctypes.data for buffer in buffers], None)
-        return Session(launch, lambda: None, lambda number: buffers[len(parameters) + number])
+        return Session(launch, lambda: None, lambda number: buffers[len(parameters) + number], reset)
 
     def _launcher(self, addresses: Sequence[int], stream: ctypes.c_void_p | None) -> Callable[[], None]:
         slots = (ctypes.c_void_p * len(addresses))(*addresses)

@@ -94,10 +94,12 @@ def profile(program: Program, arrays: Sequence[NDArray[Any]], load: Load) -> Pro
 
 
 def time_program(loaded: LoadedProgram, arrays: Sequence[NDArray[Any]]) -> float:
-    """The median of a few loops of back-to-back runs."""
+    """The median of a few loops of back-to-back runs; or of single runs, if each would change the next one's input."""
     with loaded.session(arrays) as session:
 
         def seconds_each(runs: int) -> float:
+            session.reset()
+            session.wait()
             start = time.perf_counter()
             for _ in range(runs):
                 session.launch()
@@ -105,7 +107,7 @@ def time_program(loaded: LoadedProgram, arrays: Sequence[NDArray[Any]]) -> float
             return (time.perf_counter() - start) / runs
 
         seconds_each(1)  # loads the kernels
-        runs = max(1, round(_LOOP_SECONDS / seconds_each(1)))
+        runs = 1 if loaded.program.aliases else max(1, round(_LOOP_SECONDS / seconds_each(1)))
         return statistics.median(seconds_each(runs) for _ in range(_LOOPS))
 
 
@@ -115,12 +117,13 @@ def time_kernels(
     stamper = _Stamper(program, platform)
     stamped = stamper.program()
     records = np.zeros(stamped.result_bytes[-1], np.uint8)
-    totals = [records.view(np.int64).reshape(-1, RECORD_WORDS)]
+    totals = []
     with load(stamped).session([*arrays, records]) as session:
         for _ in range(_STAMPED_RUNS):
+            session.reset()
             session.launch()
             totals.append(session.result(len(program.result_bytes)).view(np.int64).reshape(-1, RECORD_WORDS).copy())
-    runs = np.diff(totals, axis=0)
+    runs = np.stack(totals)
     nanoseconds, calls = runs[..., 0].min(axis=0), runs[0, :, 1]
     own_cost = nanoseconds[_Stamper.BASELINE] / calls[_Stamper.BASELINE]
     return tuple(
