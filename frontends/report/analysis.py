@@ -45,6 +45,15 @@ class Analysis:
         self.seconds: float | None = None  # of one run
         self.sites = [site for fusion, calls, own in self._fusions() for site in self._sites(fusion, calls, own)]
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [site.kernel for site in self.sites]
+
+    @property
+    def fusions(self) -> list[Instruction]:
+        """Of each kernel."""
+        return [site.fusion for site in self.sites]
+
     def _fusions(self) -> list[tuple[Instruction, int, list[Launch]]]:
         """Each that runs, with its calls in one run and its launches."""
         calls, program = _calls_in_one_run(computations_that_run(self.executable.module)), self.executable.program

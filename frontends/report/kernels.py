@@ -82,7 +82,7 @@ def _with_work(kernel: Kernel, moved: int, arithmetic: Sequence[Arithmetic], tar
 
 
 def _bytes_moved(fusion: Instruction, launches: Sequence[Launch], assignment: BufferAssignment) -> Iterator[int]:
-    """For each launch: its share of the fusion's operands and results, and what it hands to another or takes from it."""
+    """For each launch: its share of the fusion's operands and results, and of the scratch that they hand on."""
     results = dict(zip(assignment.places(fusion), bytes_written(fusion)))
     operands = {
         place: count
@@ -99,9 +99,10 @@ def _bytes_moved(fusion: Instruction, launches: Sequence[Launch], assignment: Bu
 
 
 def _handed_on(launches: Sequence[Launch], arrays: set[Place]) -> dict[Place, int]:
-    """The size of each piece of scratch memory that several launches use. One launch's own is only working space."""
+    """The size of each piece of scratch memory that a launch only reads. Any other is one launch's working space."""
     sizes = {p: size for launch in launches for p, size in zip(launch.arguments, launch.sizes) if p not in arrays}
     for place, following in pairwise(sorted(sizes)):  # a launch is given the scratch from its piece to the very end
         if place[:2] == following[:2]:
             sizes[place] = min(sizes[place], following.offset - place.offset)
-    return {place: size for place, size in sizes.items() if sum(place in each.arguments for each in launches) > 1}
+    read = {p for each in launches for p, argument in zip(each.arguments, each.code.arguments) if not argument.written}
+    return {place: size for place, size in sizes.items() if place in read}

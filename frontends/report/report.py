@@ -92,8 +92,8 @@ class Report:
         self.hosted_seconds: float | None = None  # the part of `seconds` that is spent outside our programs
         if observed:
             ours = sum((analysis.seconds or 0) * count for analysis, count in zip(analyses, runs))
-            self.hosted_seconds = max((observed.seconds or 0) - ours, 0)
-            self.seconds = ours + self.hosted_seconds
+            self.seconds = ours if observed.seconds is None else observed.seconds
+            self.hosted_seconds = max(self.seconds - ours, 0)
 
     @cached_property
     def _timeline(self) -> Timeline:

@@ -32,7 +32,7 @@ def test_repeated_layers_are_one_kernel_with_their_scopes():
 def test_a_scope_is_shown_without_what_jax_adds_to_it():
     def loss(x):
         with jax.named_scope("encoder"), jax.named_scope("mlp"):
-            return jnp.einsum("ij,jk->ik", x, x).sum()
+            return jnp.tanh(jnp.einsum("ij,jk->ik", x, x)).sum()
 
     scopes = {scope for kernel in on_gpu(jax.value_and_grad(loss), f32(512, 512)).kernels for scope in kernel.scopes}
     assert scopes == {"encoder/mlp", "encoder/mlp (backward)"}
