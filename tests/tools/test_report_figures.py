@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import hlo
+from hlo.backends.interface import load_native
 from hlo.backends.runtime.program import launches
 from tests.tools.reported import HIDDEN_LINE, LAYER_SHAPES, STACKED_SHAPES, f32, layers, on_host, stacked
 
@@ -93,10 +94,8 @@ def test_a_profile_runs_on_the_values_that_it_is_given(backend, case):
 
 
 def test_each_timed_run_starts_from_the_donated_value():
-    from hlo.backends.runtime import launcher
-
     compiled = hlo.hlo_jit(lambda x: x + 1, backend="cpu", donate_argnums=0).lower(f32(4)).survey().parts[0].compile()
-    with launcher.load(compiled.program).session([np.zeros(4, np.float32)]) as session:
+    with load_native("cpu", compiled.program).session([np.zeros(4, np.float32)]) as session:
         for _ in range(3):
             session.reset()
             session.launch()
