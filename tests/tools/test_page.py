@@ -135,7 +135,11 @@ def test_the_page_and_the_print_have_one_table(browser: Chrome, tmp_path: Path) 
     assert "jnp.tanh(x @ w)" in page.text(".source .marked")
 
     line = report.kernels[-1].sources[0].line
-    for query, count in [(f"reported.py:{line} matmul_kernel_pack", 1), (f"reported.py:{line // 10}", 0), ("layer7 copy", 1)]:
+    for query, count in [
+        (f"reported.py:{line} matmul_kernel_pack", 1),
+        (f"reported.py:{line // 10}", 0),
+        ("layer7 copy", 1),
+    ]:
         page.all("input")[0].clear()
         page.all("input")[0].send_keys(query)
         assert len(page.all(".kernels tbody tr:not([hidden])")) == count
