@@ -12,9 +12,10 @@ from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
 from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
-from hlo.passes.loops import batching, conditionals, motion, pruning, recomputation, stacks, trip_count
+from hlo.passes.loops import accumulation, batching, conditionals, motion, pruning, recomputation, stacks, trip_count
 from hlo.passes.loops.flattening import flatten_loop_state
 from hlo.passes.loops.fusion import fuse_loops
+from hlo.passes.loops.predication import predicate_updates
 from hlo.passes.loops.rotation import rotate_loops
 from hlo.passes.loops.unrolling import unroll_loops
 from hlo.passes.manager import Observer, Pass, PassManager
@@ -38,6 +39,7 @@ LOOPS: dict[str, Pass] = {
     "simplify-conditional": conditionals.simplify_conditionals,
     "simplify-while-loops": pruning.simplify_loops,
     "while-loop-constant-sinking": motion.sink_constants,
+    "while-loop-sparse-accumulation": accumulation.narrow_accumulations,
     "while-loop-invariant-code-motion": motion.hoist_invariants,
     "while-loop-stack-recomputation": recomputation.recompute_stacks,
     "while-loop-dot-batching": batching.batch_dots,
@@ -49,6 +51,7 @@ FUSE: list[tuple[str, Pass]] = [
     ("while-loop-fusion", fuse_loops),
     ("while-loop-unread-fills", stacks.mark_unread_fills),
     ("while-loop-rotation", rotate_loops),
+    ("update-predication", predicate_updates),
     ("attention-fusion", fuse_attention),
     ("priority-fusion", fuse),
 ]

@@ -54,6 +54,7 @@ def _over_items(values: Values, reduce: Reduce) -> Sequence[str]:
 
 def _trips(values: Values, trips: Trips) -> None:
     out, loop = values.out, trips.loop
+    _write(values, loop.on_entry)
     for carried, initial in zip(loop.carried, loop.initial):
         kind = vector_type(carried.dtype)
         values.names[carried] = [

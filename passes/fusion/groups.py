@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hlo.builder import Builder
-from hlo.ir import Computation, Instruction
+from hlo.ir import Computation, Instruction, post_order
 from hlo.kernel.ir import Refusal
 from hlo.kernel.lower.updates import new_values, update_of
 from hlo.kernel.lower.views import ONE_TO_ONE, STATIC_VIEWS
@@ -16,13 +16,13 @@ from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.fusion.outline import is_fusible, targets_of
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import discard
+from hlo.passes.target import Target
 
 MAX_MEMBERS = 1000  # bounds the time that one kernel takes to compile
 _CHEAP_TABLE_OPS = 24  # a mask or table that is computed from iotas in this many ops is never stored
 _FREE_CHAIN = 64  # bounds how often a long chain of views is copied
 _SEARCH_STEPS = 60  # a merge whose cycle check takes more is refused, which keeps the pass linear
 _IN_BETWEEN = "another kernel must run between the two"
-_WORTH_PINNING = 1 << 16  # bytes; a smaller array is copied as fast as a kernel starts
 _READS_EACH_ONCE = ELEMENTWISE | ONE_TO_ONE | {"slice", "dynamic-slice", "reduce"}
 _ABSORBED = ELEMENTWISE | STATIC_VIEWS | {"pad", "concatenate", "gather", "dynamic-slice"}
 
@@ -72,7 +72,7 @@ class Groups:
         _unpack_results(computation)
         self.computation = computation
         self.order = {op: number for number, op in enumerate(computation.post_order())}
-        self.pinned = _pinned_reads(self.order)
+        self.pinned = _pinned_reads(self.order, options.target)
         self.free = free_instructions(self.order, self.pinned)
         self.producer: dict[Instruction, Group] = {}
         self.readers: dict[Instruction, dict[Group, None]] = {op: {} for op in self.order}
@@ -106,9 +106,12 @@ class Groups:
                     members.add(operand)
                     pending.append(operand)
         position = self.order.__getitem__
-        return Group(
+        group = Group(
             sorted(roots, key=position), dict.fromkeys(sorted(members, key=position)), sorted(inputs, key=position)
         )
+        if loaded:
+            _require_no_copy(group)
+        return group
 
     def add(self, group: Group, position: Position) -> None:
         group.position = position
@@ -210,15 +213,39 @@ def _unpack_results(computation: Computation) -> None:
                 discard(computation, whole)
 
 
-def _pinned_reads(order: Iterable[Instruction]) -> dict[Instruction, Instruction]:
+def _reshapes_of(x: Instruction) -> list[Instruction]:
+    """The array in each of its shapes. As bitcasts, they will share its memory."""
+    while x.opcode == "reshape":
+        x = x.operands[0]
+    return post_order([x], lambda view: (user for user in view.users if user.opcode == "reshape"))
+
+
+def _require_no_copy(group: Group) -> None:
+    """Refuses a merged group that would cost a copy of an array which is updated in place through a reshape."""
+    for target in targets_of(group.roots):
+        if any(view is not target and view in group.inputs for view in _reshapes_of(target)):
+            raise Refusal("it would read, in another shape, the array that it updates in place")
+    for root in group.roots if len(group.roots) > 1 else ():
+        views = _reshapes_of(root) if root.opcode == "reshape" else ()
+        users = [user for view in views for user in view.users]
+        if (
+            views
+            and views[-1] not in group.members
+            and (update_of(views[-1]) or not set(views).isdisjoint(targets_of(users)))
+        ):
+            raise Refusal("by itself, a reshape of an array that is updated in place moves nothing")
+
+
+def _pinned_reads(order: Iterable[Instruction], target: Target) -> dict[Instruction, Instruction]:
     """Small reads of a large array that is also updated in place, each with the update.
 
     A copy of such a read in a kernel that runs after the update would cost a copy of the whole array.
     """
     pinned = {}
+    negligible = target.launch_seconds * target.bytes_per_second / target.units  # bytes: copied as a kernel starts
     for op in order:
-        if op.opcode in ("dynamic-update-slice", "scatter") and op.operands[0].shape.nbytes > _WORTH_PINNING:
-            for user in op.operands[0].users:
+        if op.opcode in ("dynamic-update-slice", "scatter") and op.operands[0].shape.nbytes > negligible:
+            for user in (user for view in _reshapes_of(op.operands[0]) for user in view.users):
                 if (
                     user.opcode in ("slice", "dynamic-slice", "gather")
                     and user.shape.nbytes * 2 <= op.operands[0].shape.nbytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 
 from hlo import marks
@@ -9,18 +10,22 @@ from hlo.builder import Builder
 from hlo.dtypes import S32, S64
 from hlo.ir import Computation, Instruction, Module, has_side_effect
 from hlo.kernel.ir import Refusal
+from hlo.kernel.loops.changes import changes_of, touched
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.loops.lower import lower_loop
 from hlo.kernel.loops.state import batch_candidates, following, loop_in, reads_slot, updates_in_memory
 from hlo.passes.loops.trip_count import induction_variable
 from hlo.passes.options import Options
 from hlo.passes.simplify.match import splat_value
+from hlo.passes.target import Target
 from hlo.shape import tuple_of
 
 LOOP_KIND = "loop"
 
 _MAX_INSTRUCTIONS = 3000
 _MAX_DEPTH = 6
+_LAUNCHES_IN_A_TRIP = 4  # of a small loop of kernels with a branch
+_OPS_TO_KEEP_AN_ELEMENT = 16  # its index is compared with each update's, and every branch is computed
 
 
 def fuse_loops(module: Module, options: Options) -> bool:
@@ -53,11 +58,14 @@ def _cheapest(fusion: Instruction, options: Options) -> LoopKernel:
     # Under `vmap` the test and the body each work out which items go on, and must agree to the bit.
     is_mapped = any(loop.attributes["condition"].root.opcode == "reduce" for loop in loops)
     kernels, reason = [], "its state is too large for registers"
-    for batch in batch_candidates(outermost):
+    exact = options.strict or is_mapped
+    for batch, prefer_registers in itertools.product(batch_candidates(outermost), (False, True)):
         try:
-            kernel = lower_loop(fusion, batch, counters, strict=options.strict, exact=options.strict or is_mapped)
+            kernel = lower_loop(
+                fusion, batch, counters, strict=options.strict, exact=exact, prefer_registers=prefer_registers
+            )
         except Refusal as refusal:
-            reason = str(refusal)
+            reason = reason if prefer_registers else str(refusal)
             continue
         try:
             kernels.append((options.cost.trip_cycles(kernel, options.target), kernel))
@@ -90,12 +98,23 @@ def _nest(outermost: Instruction) -> list[Instruction]:
     return loops
 
 
+def _needless_seconds(loop: Instruction, slots: list[int], target: Target) -> float:
+    """What a kernel spends on a trip in rewriting whole arrays, of which separate kernels might touch only a part."""
+    elements = 0
+    for slot in slots:
+        changes = None if updates_in_memory(loop, slot) else changes_of(loop, slot, on_any_path=True)
+        elements += 0 if changes is None else loop.shape.elements[slot].size - touched(changes)
+    return _OPS_TO_KEEP_AN_ELEMENT * elements / target.ops_per_second
+
+
 def _fuse(computation: Computation, loop: Instruction, options: Options) -> bool:
     try:
         _nest(loop)
         slots = [slot for slot in range(len(loop.shape.elements)) if not reads_slot(loop, following(loop, slot), slot)]
         if has_side_effect(loop) or not any(loop.shape.elements[slot].nbytes for slot in slots):
             return False
+        if _needless_seconds(loop, slots, options.target) > _LAUNCHES_IN_A_TRIP * options.target.launch_seconds:
+            raise Refusal("it would rewrite the whole of an array that a branch may change only in part")
         trial = _outline(loop, slots, ())
         try:
             kernel = loop_kernel(trial, options)

@@ -1,9 +1,12 @@
 """Removes loops that do not repeat, and state that need not be carried."""
 
+from hlo.builder import Builder
 from hlo.ir import Instruction, Module, post_order
 from hlo.passes.loops.state import Loop, Slot, loops, pure_instructions
-from hlo.passes.loops.trip_count import trip_count
+from hlo.passes.loops.trip_count import induction_variable, step_of, trip_count
 from hlo.passes.options import Options
+from hlo.passes.simplify.match import splat_value
+from hlo.passes.simplify.ranges import dtype_range
 from hlo.passes.simplify.rewriter import substitute
 
 
@@ -17,7 +20,32 @@ def simplify_loops(module: Module, options: Options) -> bool:
             substitute(parent, instruction, parent.inline(instruction.attributes["body"], [state]) if trips else state)
             changed = True
     for loop in loops(module):
+        changed |= _merge_counters(loop, options)
+    for loop in loops(module):
         changed |= _prune_state(loop, options)
+    return changed
+
+
+def _merge_counters(loop: Loop, options: Options) -> bool:
+    """`fori_loop` keeps its index beside the counter. The counter's range is known, so it needs no clamping."""
+    induction, changed = induction_variable(loop.instruction), False
+    if induction is None:
+        return False
+    counter = loop.slots[induction.slot]
+    low, high = dtype_range(counter.initial.dtype)
+    for number, slot in enumerate(loop.slots):
+        start = splat_value(slot.initial) if slot.initial.shape == counter.initial.shape else None
+        if slot is counter or slot.next is None or start is None or not low <= start - induction.start <= high:
+            continue
+        is_in_step = step_of(loop.instruction, slot.next, number) == induction.step
+        if is_in_step and options.allows("merge_counters", slot.next):
+            for reader, computation in slot.readers.items():
+                build = Builder(computation, reader.metadata)
+                offset = build.splat_like(reader, int(start) - induction.start)
+                loop.replace_inside(computation, reader, build.op("add", loop.read(counter, computation), offset))
+            changed = True
+    if changed:
+        loop.commit()
     return changed
 
 

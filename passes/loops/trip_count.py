@@ -27,7 +27,7 @@ def _count(loop: Instruction, counter: Instruction, direction: str, bound: Instr
     if slot is None or loop.operands[0].opcode != "tuple" or body.root.opcode != "tuple":
         return None
     start, limit = splat_value(loop.operands[0].operands[slot]), _constant(loop, bound)
-    step = _step(loop, body.root.operands[slot], slot)
+    step = step_of(loop, body.root.operands[slot], slot)
     if start is None or limit is None or not step:
         return None
     trips = _trips(int(start), direction, limit, step)
@@ -52,7 +52,8 @@ def _constant(loop: Instruction, x: Instruction) -> int | None:
     return None if value is None else int(value)
 
 
-def _step(loop: Instruction, update: Instruction, slot: int) -> int | None:
+def step_of(loop: Instruction, update: Instruction, slot: int) -> int | None:
+    """The constant that `update` adds to a slot of the loop's state, if that is all that it does."""
     if update.opcode not in ("add", "subtract"):
         return None
     left, right = update.operands

@@ -70,7 +70,8 @@ class _Emitter:
             state[carried] = Value(writer.fresh("state"), writer.tile_axes(carried.axes))
             writer.line(f"{state[carried].text} = {writer.broadcast(writer.values[initial], state[carried].axes)}")
         writer.values |= state
-        self._barrier(loop.stores)
+        self._stores(loop.on_entry)
+        self._barrier(loop.all_stores)
         if loop.proceed is None:
             self._counted(trips)
         else:
@@ -111,14 +112,17 @@ class _Emitter:
     def _trip(self, trips: Trips) -> None:
         writer, loop = self.writer, trips.loop
         self.block(trips.body)
-        for store in loop.stores:
-            self._barrier(loop.stores)
-            access.store(writer, store)
+        self._stores(loop.stores)
         self._barrier(loop.stores)
         state = [writer.values[carried] for carried in loop.carried]
         following = [writer.broadcast(writer.values[x], old.axes) for x, old in zip(loop.following, state)]
         if state:
             writer.line(f"{', '.join(old.text for old in state)} = {', '.join(following)}")
+
+    def _stores(self, stores: Sequence[Store]) -> None:
+        for store in stores:
+            self._barrier(stores)
+            access.store(self.writer, store)
 
     def _barrier(self, stores: Sequence[Store]) -> None:
         if stores and self.is_ordered:

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hlo.indexing import Expr, Var
-from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Store, reachable
+from hlo.kernel.ir import AxisOp, Buffer, Kernel, Load, Node, Refusal, Store, axes_of, reachable
 
 
 @dataclass(eq=False, repr=False)
@@ -26,9 +26,17 @@ class Carried(Node):
 
 @dataclass(eq=False, repr=False)
 class Reload(Load):
-    """A load from an array that the loop writes. It sees what earlier trips stored, and nothing of this one."""
+    """A load from an array that the loop writes.
+
+    It sees the array as `trip` starts, or as the inner loop `after` left it during that trip.
+    """
 
     trip: Expr
+    after: Repeat | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes = axes_of([self.address, *self.guard, self.trip])
 
 
 @dataclass(eq=False, repr=False)
@@ -41,6 +49,13 @@ class Repeat(AxisOp):
     proceed: Node | None  # tested before each trip; without it there is one trip for each value of the axis
     stores: tuple[Store, ...]
     within: Expr  # the enclosing loop's trip: a loop that might not end must not be hoisted
+    writers: tuple[Repeat, ...] = ()  # the inner loops that write memory, which run before `stores`
+    after: tuple[Repeat, ...] = ()  # the loops that write the same arrays earlier in the enclosing trip
+    on_entry: tuple[Store, ...] = ()  # the enclosing trip's stores that come between those and this loop
+
+    @cached_property
+    def all_stores(self) -> tuple[Store, ...]:
+        return (*self.on_entry, *(store for inner in self.writers for store in inner.all_stores), *self.stores)
 
 
 @dataclass(eq=False, repr=False)
@@ -85,7 +100,7 @@ class LoopKernel:
     @property
     def flat(self) -> Kernel:
         """The same axis, stores and buffers, for code that knows nothing of loops."""
-        return Kernel((self.items,) if self.items else (), (*self.before, *self.loop.stores, *self.after))
+        return Kernel((self.items,) if self.items else (), (*self.before, *self.loop.all_stores, *self.after))
 
     @cached_property
     def reloads(self) -> bool:
@@ -113,14 +128,37 @@ def statements(kernel: LoopKernel) -> list[Statement]:
 
 def _scope(targets: Iterable[Node], opened: frozenset[Var], done: set[Node]) -> list[Statement]:
     found: list[Statement] = []
-    for node in reachable(targets):
+    for node in _writers_last(reachable(targets), opened):
         if node in done or not node.axes <= opened or isinstance(node, Store | Carried):
             continue
         done.add(node)
         if isinstance(node, Repeat):
             inside, known = opened | {node.axis}, set(done)
             test = _scope([node.proceed] if node.proceed else [], inside, known)
-            found.append(Trips(node, test, _scope([*node.following, *node.stores], inside, known)))
+            found.append(Trips(node, test, _scope([*node.following, *node.writers, *node.stores], inside, known)))
         else:
             found.append(node)
     return found
+
+
+def _writers_last(nodes: list[Node], opened: frozenset[Var]) -> list[Node]:
+    """Each loop that writes memory waits for all that does not need it, which may read what it overwrites."""
+    stages: dict[Node, int] = {}
+    writers = 0
+    for node in nodes:
+        stages[node] = max((stages[x] for x in node.inputs), default=0)
+        if isinstance(node, Repeat) and node.axes <= opened and node.all_stores:
+            stages[node] = writers = writers + 1
+    return sorted(nodes, key=stages.__getitem__) if writers else nodes
+
+
+def check_reloads(block: Iterable[Statement], seen: dict[Buffer, tuple[Expr, Repeat | None]]) -> None:
+    """Refuses a block in which a load comes too late. `seen` has what a load of each array would find at its start."""
+    for statement in block:
+        if isinstance(statement, Trips):
+            loop = statement.loop
+            written = [store.buffer for store in loop.all_stores]
+            check_reloads([*statement.test, *statement.body], seen | dict.fromkeys(written, (loop.axis.expr, None)))
+            seen = seen | dict.fromkeys(written, (loop.within, loop))
+        elif isinstance(statement, Reload) and seen[statement.buffer] != (statement.trip, statement.after):
+            raise Refusal("it reads an array that an inner loop has already overwritten")

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
 from hlo.dtypes import PRED, S32
 from hlo.indexing import ZERO, Expr, Index, Var, address, linearize
 from hlo.ir import Computation, Instruction, branches, post_order
 from hlo.kernel.ir import Buffer, Constant, Guard, Indirect, Node, Refusal, Results, Store
+from hlo.kernel.loops.changes import Change, Changes
 from hlo.kernel.loops.ir import Carried, Final, Reload, Repeat
-from hlo.kernel.loops.state import MAX_UNROLLED, Induction, following, reads_slot, result_slots, updates_in_memory
+from hlo.kernel.loops.state import MAX_UNROLLED, Induction, following, reads_slot, result_slots
+from hlo.kernel.loops.stores import Array, lower_change, reshaped
 from hlo.kernel.loops.unrolling import Batch, Share, choose
 from hlo.kernel.lower.graph import Graph, tighten
 from hlo.kernel.lower.kernel import RULES, Driver
@@ -34,11 +36,19 @@ class State:
     following: dict[Node, Node] = field(default_factory=dict)
     proceed: Node | None = None
     loop: Repeat | None = None
+    in_memory: dict[int, Array] = field(default_factory=dict)
+    on_entry: list[tuple[Change, Array]] = field(default_factory=list)  # see `Repeat` for these four
+    at_end: list[tuple[Change, Array]] = field(default_factory=list)
+    writers: list[State] = field(default_factory=list)
+    after: list[State] = field(default_factory=list)
 
-    def close(self, graph: Graph, stores: tuple[Store, ...], within: Expr) -> Repeat:
+    def close(self, graph: Graph, stores: Sequence[Store], within: Expr, on_entry: Sequence[Store] = ()) -> Repeat:
         carried = tuple(self.initial)
         lists = carried, tuple(self.initial.values()), tuple(self.following[value] for value in carried)
-        self.loop = graph.make(Repeat, PRED, self.trip, *lists, self.proceed, stores, within)
+        others = (tuple(dict.fromkeys(state.loop for state in group)) for group in (self.writers, self.after))
+        self.loop = graph.make(
+            Repeat, PRED, self.trip, *lists, self.proceed, tuple(stores), within, *others, tuple(on_entry)
+        )
         return self.loop
 
     def finals(self, graph: Graph, slot: int) -> list[Node]:
@@ -46,33 +56,26 @@ class State:
         return [graph.make(Final, x.dtype, self.loop, self.loop.carried.index(x)) for x in self.carried[slot]]
 
 
-class _Graph(Graph):
-    def __init__(self, trip: Expr) -> None:
-        super().__init__()
-        self._trip = trip
-
-    def load(self, buffer: Buffer, address: Expr, guard: Guard) -> Node:
-        if buffer.role != "result":
-            return super().load(buffer, address, guard)
-        return self.make(Reload, buffer.dtype, buffer, address, guard, self._trip)
-
-
 class Reader(Driver):
-    """Only the outermost loop has arrays in memory, as those are the fusion's results."""
+    """Only the fusion's results can be in memory: slots of the outermost loop, which may lend them to inner loops."""
 
     def __init__(
-        self, fusion: Instruction, loop: Instruction, batch: Batch, counters: dict[Instruction, Induction], exact: bool
+        self,
+        fusion: Instruction,
+        loop: Instruction,
+        batch: Batch,
+        counters: dict[Instruction, Induction],
+        in_memory: dict[int, Changes],
+        exact: bool,
     ) -> None:
         self.batch = batch
         self.states: dict[Instruction, State] = {}  # by the loop, and by the parameters of its computations
         self.arguments: dict[Instruction, Instruction] = {}  # for the parameters of branches
         self.enclosing: dict[Instruction, State] = {}
         self.outputs = {
-            slot: (Buffer("result", number, shape.dtype, shape.size), shape)
+            slot: Array(Buffer("result", number, shape.dtype, shape.size), shape)
             for number, (slot, shape) in enumerate(zip(result_slots(fusion), fusion.shape.elements))
         }
-        self.in_memory = {slot: chain for slot in self.outputs if (chain := updates_in_memory(loop, slot))}
-        self.reloaded: dict[int, list[Index]] = {}  # what is read of each slot through memory
         members: dict[Instruction, None] = {}
         body = fusion.attributes["calls"]
         for computation in reversed(post_order([body], _control_flow_in)):
@@ -83,9 +86,11 @@ class Reader(Driver):
                 elif op.opcode == "conditional":
                     self.arguments |= {c.parameters[0]: operand for c, operand in zip(branches(op), op.operands[1:])}
         self.outermost = self.states[loop]
+        for slot, changes in in_memory.items():
+            self._keep_in_memory(self.outermost, slot, changes, self.outputs[slot])
         inputs = {parameter: operand.shape for parameter, operand in zip(body.parameters, fusion.operands)}
         region = Region(members, inputs, (), fusion.shape.elements, strict=exact)
-        super().__init__(Lowering(region, _Graph(self.outermost.trip.expr)), _MAX_STEPS)
+        super().__init__(Lowering(region), _MAX_STEPS)
         self.graph = self.lowering.graph
 
     def _declare(self, loop: Instruction, parent: Computation, counting: Induction | None) -> None:
@@ -94,6 +99,25 @@ class Reader(Driver):
             self.states[key] = state
         if parent.parameters and parent.parameters[0] in self.states:
             self.enclosing[loop] = self.states[parent.parameters[0]]
+
+    def _keep_in_memory(self, state: State, slot: int, changes: Changes, array: Array) -> None:
+        """A store waits for the end of its trip, or for the next inner loop that has the array."""
+        state.in_memory[slot] = array
+        waiting: list[tuple[Change, Array]] = []
+        previous: list[State] = []
+        for change in changes:
+            if not change.inner:
+                waiting.append((change, array))
+                continue
+            if change.cases:
+                raise Refusal("an inner loop updates an array that may have to keep its old value")
+            inner = self.states[change.op]
+            inner.on_entry += waiting
+            inner.after += previous
+            state.writers.append(inner)
+            self._keep_in_memory(inner, change.slot, change.inner, array)
+            waiting, previous = [], [inner]
+        state.at_end += waiting
 
     def rule(self, op: Instruction) -> Rule:
         if op.opcode in _PLUMBING:
@@ -109,12 +133,12 @@ class Reader(Driver):
         table = [self.graph.make(Constant, op.dtype, x.tobytes()) for x in op.attributes["literal"].value.reshape(-1)]
         return choose(self.graph, table, linearize(index, op.dims))
 
-    def trip(self, state: State) -> Generator[Request, Node, None]:
-        """Work out a loop's registers, their first and next values, and its test."""
+    def trip(self, state: State) -> Generator[Request, Node, list[Store]]:
+        """Work out a loop's registers, their first and next values, and its test. Returns the trip's last stores."""
         loop = state.instruction
         for slot, shape in enumerate(loop.shape.elements):
             is_counter = state.counting is not None and slot == state.counting.slot
-            in_memory = state is self.outermost and slot in self.in_memory
+            in_memory = slot in state.in_memory
             if shape.size and not (is_counter or in_memory or reads_slot(loop, following(loop, slot), slot)):
                 yield from self._carry(state, slot, shape)
         for slot, share in state.shares.items():
@@ -122,6 +146,24 @@ class Reader(Driver):
                 state.following[carried] = yield Request(following(loop, slot), index, ())
         if state.counting is None:
             state.proceed = yield Request(loop.attributes["condition"].root, (), ())
+        for inner in state.writers:
+            yield from self._inner_loop(inner)
+        return (yield from self._stores(state.at_end))
+
+    def _stores(self, changes: list[tuple[Change, Array]]) -> Generator[Request, Node, list[Store]]:
+        stores: list[Store] = []
+        for change, array in changes:
+            stores += yield from lower_change(self.lowering, self.batch, change, array)
+        return stores
+
+    def _inner_loop(self, state: State) -> Generator[Request, Node, None]:
+        if state.loop is not None:
+            return
+        for earlier in state.after:
+            yield from self._inner_loop(earlier)
+        on_entry = yield from self._stores(state.on_entry)
+        stores = yield from self.trip(state)
+        state.close(self.graph, stores, self.enclosing[state.instruction].trip.expr, on_entry)
 
     def _carry(self, state: State, slot: int, shape: Shape) -> Generator[Request, Node, None]:
         share = state.shares[slot] = self.batch.share(shape.dims)
@@ -154,17 +196,19 @@ class Reader(Driver):
             return self.graph.index_value(trips * counting.step + counting.start, loop.shape.elements[slot].dtype)
         if reads_slot(loop, following(loop, slot), slot):
             return (yield from self._element(loop.operands[0], (slot,), index, guard))
-        if ended and state.loop is None:
-            yield from self.trip(state)
-            state.close(self.graph, (), self.enclosing[loop].trip.expr)
+        if ended:
+            yield from self._inner_loop(state)
         position = state.shares[slot].position(index) if slot in state.shares else None
         if position is not None:
             return choose(self.graph, state.finals(self.graph, slot) if ended else state.carried[slot], position)
-        if state is not self.outermost:
+        array = self.outputs[slot] if state is self.outermost else state.in_memory.get(slot)
+        if array is None:
             raise Refusal("the items of an inner loop read one another's state")
-        buffer, shape = self.outputs[slot]
-        self.reloaded.setdefault(slot, []).append(index)
-        return self.graph.load(buffer, address(index, shape.strides), guard)
+        index = reshaped(index, loop.shape.elements[slot].dims, array.shape.dims)
+        array.read.append(index)
+        when = (self.enclosing[loop].trip.expr, state.loop) if ended else (state.trip.expr, None)
+        place = address(index, array.shape.strides)
+        return self.graph.make(Reload, array.buffer.dtype, array.buffer, place, guard, *when)
 
     def _conditional(self, op: Instruction, path: ShapeIndex, index: Index, guard: Guard) -> Steps:
         """Every branch is computed, as items may differ in which they take."""

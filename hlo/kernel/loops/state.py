@@ -11,7 +11,8 @@ import math
 from typing import NamedTuple
 
 from hlo.ir import Instruction
-from hlo.kernel.lower.updates import is_unique, new_values, overwrites
+from hlo.kernel.loops.changes import Changes, changes_of, touched, updates_among
+from hlo.kernel.lower.updates import new_values
 
 MAX_UNROLLED = 64  # elements of one array, or terms of one sum, that an item has
 _MAX_SELECTED = 8  # an update to one of up to this many places is a select between registers
@@ -46,21 +47,10 @@ def following(loop: Instruction, slot: int) -> Instruction:
     return value
 
 
-def updates_in_memory(loop: Instruction, slot: int) -> list[Instruction]:
-    """The updates, in order, of an array that is too large for registers and that each trip changes only in part."""
-    chain, x = [], following(loop, slot)
-    while x.opcode == "dynamic-update-slice" or (_is_plain_scatter(x) and overwrites(x)):
-        chain.append(x)
-        x = x.operands[0]
-    if _is_plain_scatter(x):  # it reads its target, and sees it as the trip starts, so it must be first
-        chain.append(x)
-        x = x.operands[0]
-    is_large = all(op.shape.size > _MAX_SELECTED * new_values(op)[0].shape.size for op in chain)
-    return chain[::-1] if is_large and reads_slot(loop, x, slot) else []
-
-
-def _is_plain_scatter(op: Instruction) -> bool:
-    return op.opcode == "scatter" and not op.shape.is_tuple and is_unique(op)
+def updates_in_memory(loop: Instruction, slot: int) -> Changes:
+    """The changes to an array that is too large for registers and that each trip changes only in part."""
+    changes = changes_of(loop, slot) or ()
+    return changes if loop.shape.elements[slot].size > _MAX_SELECTED * touched(changes) else ()
 
 
 def updated_operands(fusion: Instruction, loop: Instruction) -> dict[int, int]:
@@ -78,7 +68,8 @@ def batch_candidates(loop: Instruction) -> list[tuple[int, ...]]:
     written = []
     for slot in range(len(loop.shape.elements)):
         if not reads_slot(loop, following(loop, slot), slot):
-            written += [new_values(op)[0] for op in updates_in_memory(loop, slot)] or [following(loop, slot)]
+            updates = updates_among(updates_in_memory(loop, slot))
+            written += [new_values(op)[0] for op in updates] or [following(loop, slot)]
     dims = [size for size in max((x.shape for x in written), key=lambda shape: shape.size).dims if size > 1]
     runs = dict.fromkeys(tuple(dims[start:stop]) for start, stop in itertools.combinations(range(len(dims) + 1), 2))
     fitting = (run for run in (*runs, ()) if math.prod(dims) <= MAX_UNROLLED * math.prod(run))

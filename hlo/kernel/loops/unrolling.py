@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from hlo.indexing import ZERO, Expr, Index, Var, constant, delinearize, linearize
@@ -65,6 +66,12 @@ class Batch:
 
     def share(self, dims: Sequence[int]) -> Share:
         return Share.of(dims, self.dims, self.item)
+
+    def owns_little_of(self, dims: Sequence[int]) -> bool:
+        """Whether each item has its own part of such an array, and registers can hold that."""
+        with suppress(Refusal):
+            return bool(self.share(dims).batched) or self.axis is None
+        return False
 
     def reduce(self, lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:
         graph, count = lowering.graph, len(op.operands) // 2

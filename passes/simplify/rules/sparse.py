@@ -8,7 +8,7 @@ from hlo import dtypes
 from hlo.attributes import SliceDim
 from hlo.builder import Builder
 from hlo.dtypes import S64
-from hlo.ir import Instruction
+from hlo.ir import Computation, Instruction
 from hlo.passes.simplify.match import (
     Broadcast,
     as_broadcast,
@@ -29,7 +29,7 @@ RULES = RuleSet()
 @RULES.exact("scatter")
 def scatter_to_one_hot(root: Instruction, build: Builder) -> Instruction | None:
     """A scatter into a splat, with one index for each row -> select(iota == index, update, splat)."""
-    if root.shape.is_tuple or scalar_source(root.operands[0]) is None:
+    if root.shape.is_tuple or scalar_source(root.operands[0]) is None or _is_term_of_state(root, build.computation):
         return None
     target, indices, updates = root.operands
     combiner = root.attributes["to_apply"]
@@ -52,6 +52,23 @@ def scatter_to_one_hot(root: Instruction, build: Builder) -> Instruction | None:
         hit = build.op("and", hit, build.compare("EQ", build.iota(root.dims, dimension, indices.dtype), index))
     value = _lay_over(build, updates, places, root.dims)
     return build.op("select", hit, build.op(opcode, target, value) if opcode else value, target)
+
+
+def _is_term_of_state(x: Instruction, computation: Computation) -> bool:
+    """Whether it is only summed into a result of a loop's body or a branch, which a scatter can do in place."""
+    if len(computation.parameters) != 1 or not computation.parameters[0].shape.is_tuple:
+        return False
+    while len(x.users) == 1:
+        (user,) = x.users
+        if user is computation.root:
+            return True
+        if user.opcode == "tuple":  # the result of a call that was inlined, which has yet to be taken apart
+            place = user.operands.index(x)
+            user = next((reader for reader in user.users if reader.attributes.get("index") == place), user)
+        if user.opcode not in ("add", "reshape", "get-tuple-element"):
+            break
+        x = user
+    return False
 
 
 @RULES.exact("scatter")
