@@ -12,11 +12,23 @@ if TYPE_CHECKING:
     from hlo.frontends.jax.explain import explain
     from hlo.frontends.jax.jit import hlo_jit
     from hlo.frontends.jax.saved import load
+    from hlo.frontends.jax.switch import install, uninstall
     from hlo.frontends.modules import compile
     from hlo.ir import Module
     from hlo.text.parser import parse
 
-__all__ = ["HloError", "Module", "compile", "explain", "hlo_jit", "load", "pad_to_buckets", "parse"]
+__all__ = [
+    "HloError",
+    "Module",
+    "compile",
+    "explain",
+    "hlo_jit",
+    "install",
+    "load",
+    "pad_to_buckets",
+    "parse",
+    "uninstall",
+]
 
 _HOMES = {
     "HloError": "hlo.errors",
@@ -24,9 +36,11 @@ _HOMES = {
     "compile": "hlo.frontends.modules",
     "explain": "hlo.frontends.jax.explain",
     "hlo_jit": "hlo.frontends.jax.jit",
+    "install": "hlo.frontends.jax.switch",
     "load": "hlo.frontends.jax.saved",
     "pad_to_buckets": "hlo.frontends.jax.buckets",
     "parse": "hlo.text.parser",
+    "uninstall": "hlo.frontends.jax.switch",
 }
 
 

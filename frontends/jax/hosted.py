@@ -21,7 +21,7 @@ _KINDS = {
     "matrix factorisation": "cholesky lu qr geqrf geqp3 householder_product ormqr svd eig eigh schur hessenberg "
     "tridiagonal spsolve",
     "foreign call": "ffi_call pallas_call custom_partitioning call_exported dot_product_attention_fwd_wrapper "
-    "dot_product_attention_bwd_wrapper scaled_matmul_wrapper",
+    "dot_product_attention_bwd_wrapper scaled_matmul_wrapper hlo_launch",
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
 
@@ -56,6 +56,16 @@ def _is_jaxpr(value: Any) -> bool:
 
 def _bodies(equation: core.JaxprEqn) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(equation.params) if _is_jaxpr(leaf)]
+
+
+def map_bodies(equation: core.JaxprEqn, change: Callable[[Any], Any]) -> core.JaxprEqn:
+    bodies = {
+        key: jax.tree.map(lambda leaf: change(leaf) if _is_jaxpr(leaf) else leaf, value)
+        for key, value in equation.params.items()
+        if any(map(_is_jaxpr, jax.tree.leaves(value)))
+    }
+    rebuilt: core.JaxprEqn = equation.replace(params=equation.params | bodies)
+    return rebuilt
 
 
 def _closed(jaxpr: Any) -> Any:
@@ -166,13 +176,7 @@ class Splitter:
         if kind is not None and equation.primitive.name != "shard_map":
             self.hosted.append(Hosted(equation.primitive.name, kind, Metadata(frames=frames).source))
             return equation
-        bodies = {
-            key: jax.tree.map(lambda leaf: self.split(leaf, frames) if _is_jaxpr(leaf) else leaf, value)
-            for key, value in equation.params.items()
-            if any(map(_is_jaxpr, jax.tree.leaves(value)))
-        }
-        rebuilt: core.JaxprEqn = equation.replace(params=equation.params | bodies)
-        return rebuilt
+        return map_bodies(equation, lambda body: self.split(body, frames))
 
     def _call(self, equations: list[core.JaxprEqn], needed: set[Any], debug_info: Any) -> core.JaxprEqn | None:
         defined = dict.fromkeys(variable for equation in equations for variable in equation.outvars)

@@ -12,22 +12,29 @@ import jax
 from hlo.errors import ArgumentError
 from hlo.frontends.jax import private as jax_private
 from hlo.frontends.jax.failures import explain_failure
-from hlo.frontends.jax.primitive import Survey, call_p
+from hlo.frontends.jax.mutations import watching_arguments
+from hlo.frontends.jax.primitive import Survey, bind_call
 from hlo.frontends.jax.recompiles import History
-from hlo.frontends.jax.stages import Lowered
+from hlo.frontends.jax.stages import Lowered, Traced
 from hlo.frontends.settings import Settings
 from hlo.passes.options import Mode, Numerics
 
 Result = TypeVar("Result")
 
+jax_jit = jax.jit  # bound now, so that a program may set `jax.jit = hlo_jit`
+
 
 class _JaxOptions(TypedDict, total=False):
+    in_shardings: Any
+    out_shardings: Any
     static_argnums: int | Sequence[int] | None
     static_argnames: str | Iterable[str] | None
     donate_argnums: int | Sequence[int] | None
     donate_argnames: str | Iterable[str] | None
     keep_unused: bool
     inline: bool
+    device: Any
+    compiler_options: dict[str, Any] | None
 
 
 class JitOptions(_JaxOptions, total=False):
@@ -50,7 +57,7 @@ def hlo_jit(**options: Unpack[JitOptions]) -> Callable[[Callable[..., Result]], 
 def hlo_jit(*positional: Any, **options: Any) -> Any:
     """Compile a pure JAX function into our own kernels. Use it as `jax.jit`, with or without options.
 
-    `static_argnums`, `static_argnames`, `donate_argnums`, `donate_argnames`, `keep_unused` and `inline` are JAX's.
+    It takes every option of `jax.jit`, with the same meaning but for `backend`.
     `backend` is "auto", "triton", "cpu", "triton-interpreter", "interpreter" or "xla".
     `mode` is "default", "fast-compile" or "max-autotune". `numerics` is "default" or "strict".
     `fullgraph=True` refuses ops that would be left to JAX's runtime.
@@ -58,9 +65,8 @@ def hlo_jit(*positional: Any, **options: Any) -> Any:
     """
     for name in options:
         if name not in JitOptions.__annotations__:
-            hint = "; to use several devices, see jax.shard_map" if name.endswith("_shardings") else ""
             known = ", ".join(JitOptions.__annotations__)
-            raise ArgumentError(f"hlo_jit has no option {name!r}{hint}. Its options are {known}")
+            raise ArgumentError(f"hlo_jit has no option {name!r}. Its options are {known}")
     of_jax = {name: value for name, value in options.items() if name in _JaxOptions.__annotations__}
     settings = Settings(**{name: value for name, value in options.items() if name not in of_jax})
     if len(positional) > 1:
@@ -74,7 +80,8 @@ class Jitted(Generic[Result]):
     """A function under `hlo_jit`."""
 
     def __init__(self, fn: Callable[..., Result], settings: Settings, jax_options: dict[str, Any]) -> None:
-        self._traceable: Any = jax.jit(fn, **jax_options)
+        watched = watching_arguments(fn, _name_of(fn)) if callable(fn) else fn  # JAX's error says what else it takes
+        self._traceable: Any = jax_jit(watched, **jax_options)
         functools.update_wrapper(self, fn, updated=())
         self.__name__ = _name_of(fn)
         self._fn = fn
@@ -100,15 +107,20 @@ class Jitted(Generic[Result]):
         return result
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
+        """`trace(*args, **kwargs).lower()`."""
+        lowered: Lowered = self.trace(*args, **kwargs).lower()
+        return lowered
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Traced:
         """Trace for these arguments, which may be `jax.ShapeDtypeStruct`s, without compiling yet."""
 
         def leaves() -> list[jax.Array]:
             static = {name: value for name, value in self._jax_options.items() if name.startswith("static")}
             pick = functools.wraps(self._fn, updated=())(lambda *args, **kwargs: _dynamic(args, kwargs))
-            return list(jax.jit(pick, **static)(*args, **kwargs))
+            return list(jax_jit(pick, **static)(*args, **kwargs))
 
         traced = self._traceable.trace(*args, **kwargs)
-        return Lowered(
+        return Traced(
             traced,
             lambda survey: self._around_call(None, survey).trace(*args, **kwargs),
             leaves,
@@ -140,7 +152,7 @@ class Jitted(Generic[Result]):
     def _around_call(self, history: History | None, survey: Survey | None) -> Any:
         # The closure must not hold `self`: a cycle would keep device memory until the collector runs.
         fn, traceable = self._fn, self._traceable
-        params = {"name": self.__name__, "settings": self._settings, "survey": survey}
+        params: dict[str, Any] = {"name": self.__name__, "settings": self._settings, "survey": survey}
 
         @functools.wraps(fn, updated=())
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -150,11 +162,11 @@ class Jitted(Generic[Result]):
             if history:
                 history.record(args, kwargs)
             jaxpr, closed_over = jax_private.open_trace(traced)
-            results = call_p.bind(*closed_over, *_dynamic(args, kwargs), call_jaxpr=jaxpr, **params)
+            results = bind_call(jaxpr, *closed_over, *_dynamic(args, kwargs), **params)
             return traced.out_tree.unflatten(results)
 
         call.__name__ = self.__name__
-        return jax.jit(call, **self._jax_options)
+        return jax_jit(call, **self._jax_options)
 
 
 def with_options(fn: Callable[..., Result], options: JitOptions) -> Jitted[Result]:

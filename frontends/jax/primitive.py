@@ -20,7 +20,7 @@ from hlo.backends.runtime.executable import Executable
 from hlo.errors import UnsupportedError
 from hlo.frontends.jax import private as jax_private
 from hlo.frontends.jax.hosted import Hosted, Splitter
-from hlo.frontends.jax.launch import avals_of, backend_for, lower_launch, lower_visit, platform_of
+from hlo.frontends.jax.launch import avals_of, backend_for, launch_p, lower_launch, lower_visit, platform_of
 from hlo.frontends.jax.nans import lower_hosted_check, lower_part_check
 from hlo.frontends.settings import Settings
 from hlo.ir import Alias
@@ -56,6 +56,16 @@ call_p = Primitive("hlo_call")
 jax_private.register_call_rules(call_p)
 
 
+def bind_call(jaxpr: Any, *operands: Any, name: str, settings: Settings, survey: Survey | None) -> list[Any]:
+    """Call a jaxpr that has no constants."""
+    return list(call_p.bind(*operands, call_jaxpr=jaxpr, name=name, settings=settings, survey=survey))
+
+
+def is_only_calls(jaxpr: Any) -> bool:
+    """Whether a jaxpr leaves nothing more for us to compile, like that of a function under `hlo_jit`."""
+    return all(equation.primitive.name in (call_p.name, launch_p.name, "layout_constraint") for equation in jaxpr.eqns)
+
+
 def _lower_call(
     context: mlir.LoweringRuleContext,
     *operands: Any,
@@ -65,6 +75,8 @@ def _lower_call(
     survey: Survey | None,
     cut_by: Splitter | None = None,  # if the jaxpr is one part of a function
 ) -> Any:
+    if jax_private.is_exporting(context):  # an export must run where we are not installed
+        return jax_private.lower_inline(context, call_jaxpr, operands, name)
     platform = platform_of(context)
     if platform == jax_private.NEUTRAL:  # inside another `hlo_jit`, whose settings hold
         return jax_private.lower_inline(context, call_jaxpr, operands, name)

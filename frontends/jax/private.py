@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.extend
 import numpy as np
-from jax._src import callback, core, dispatch, pjit, sharding_impls, source_info_util
+from jax._src import callback, checkify, core, dispatch, pjit, sharding_impls, source_info_util
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.lax import lax
 from jax._src.lib import _jax, xla_client
@@ -81,11 +81,11 @@ def _lower_erfc(context: Any, x: Any, **params: Any) -> Any:
 
 def open_trace(traced: Any) -> tuple[Any, list[Any]]:
     """The jaxpr of a `jax.stages.Traced`, with what it closes over as its first inputs; and those values."""
-    jaxpr, constants = _hoist_constants(traced.jaxpr, {})
+    jaxpr, constants = hoist_constants(traced.jaxpr, {})
     return jaxpr, [*constants, *traced._consts]
 
 
-def _hoist_constants(jaxpr: Any, done: dict[Any, tuple[Any, list[Any]]]) -> tuple[Any, list[Any]]:
+def hoist_constants(jaxpr: Any, done: dict[Any, tuple[Any, list[Any]]]) -> tuple[Any, list[Any]]:
     """A nested `jax.jit` keeps its own constants, which would otherwise reach us as text."""
     if jaxpr in done:
         return done[jaxpr]
@@ -94,7 +94,7 @@ def _hoist_constants(jaxpr: Any, done: dict[Any, tuple[Any, list[Any]]]) -> tupl
     for number, equation in enumerate(equations):
         if equation.primitive is not pjit.jit_p:
             continue
-        inner, values = _hoist_constants(equation.params["jaxpr"], done)
+        inner, values = hoist_constants(equation.params["jaxpr"], done)
         for value, aval in zip(values, inner.in_avals):
             if id(value) not in known:
                 variables.append(known.setdefault(id(value), core.Var(aval)))
@@ -133,6 +133,10 @@ def new_variable(aval: Any) -> Any:
 def user_frames(equation: Any) -> Iterator[Any]:
     """The frames outside JAX that led to an equation, innermost first."""
     return source_info_util.user_frames(equation.source_info.traceback)
+
+
+def is_exporting(context: Any) -> bool:
+    return bool(context.module_context.lowering_parameters.for_export)
 
 
 def has_generic_lowering(primitive: Any) -> bool:
@@ -184,6 +188,7 @@ def is_partitioned_automatically(context: Any) -> bool:
 def register_call_rules(primitive: Any) -> None:
     """Make a primitive with a `call_jaxpr` parameter transform as a call does: into more calls of itself."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
+    checkify.error_checks[primitive] = partial(_checkify_call, primitive)
     if jax.__version_info__ >= (0, 11):
         jax.extend.core.register_call_primitive_rules(primitive)
         return
@@ -199,6 +204,16 @@ def register_call_rules(primitive: Any) -> None:
     tables: Any = partial_eval.dce_rules, partial_eval.partial_eval_jaxpr_custom_rules
     for rules in tables:
         rules[primitive] = rules[core.closed_call_p]
+
+
+def _checkify_call(primitive: Any, *args: Any, call_jaxpr: Any, **params: Any) -> Any:
+    first = len(args) - len(call_jaxpr.in_avals)
+    *context, error, enabled = args[:first]  # JAX 0.10 has no context
+    flags, error_tree = jax.tree.flatten(error)
+    operands = [*flags, *args[first:]]
+    checkify_jaxpr: Any = checkify.jaxpr_to_checkify_jaxpr
+    checked, out_tree, _ = checkify_jaxpr(*context, call_jaxpr, enabled, error_tree, *map(jax.typeof, operands))
+    return out_tree.unflatten(primitive.bind(*operands, call_jaxpr=checked, **params))
 
 
 # The rules below serve JAX 0.10 alone.

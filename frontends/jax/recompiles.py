@@ -38,12 +38,12 @@ class History:
                     f"{self._name} has been compiled {WARN_AT} times; the last time because {change}. "
                     "Pass a changing value as an array, and pad a changing shape with hlo.pad_to_buckets.",
                     RecompileWarning,
-                    stacklevel=_depth_of_caller(),
+                    stacklevel=depth_of_caller(),
                 )
         self._last = signature
 
 
-def _depth_of_caller() -> int:
+def depth_of_caller() -> int:
     """The stack level of the nearest frame that is neither ours nor JAX's."""
     packages = (
         frame.f_globals.get("__name__", "").partition(".")[0]

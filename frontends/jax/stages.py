@@ -1,4 +1,4 @@
-"""The stages of compiling ahead of time: `f.lower(*args)`, and then `.compile()`."""
+"""The stages of compiling ahead of time: `f.trace(*args)`, then `.lower()`, then `.compile()`."""
 
 from __future__ import annotations
 
@@ -16,16 +16,49 @@ from hlo.frontends.jax import private as jax_private
 from hlo.frontends.jax import saved
 from hlo.frontends.jax.launch import as_stored
 from hlo.frontends.jax.primitive import Survey
+from hlo.frontends.report import build_report
+
+# Attributes that are JAX's own.
+_SIGNATURE = frozenset({"args_info", "donate_argnums", "in_avals", "in_tree", "out_info", "out_tree"})
+_PLACEMENT = frozenset({"input_formats", "input_shardings", "output_formats", "output_shardings", "runtime_executable"})
 
 
 class MemoryAnalysis(NamedTuple):
+    """For one device."""
+
     argument_size_in_bytes: int
     output_size_in_bytes: int
     temp_size_in_bytes: int
+    alias_size_in_bytes: int  # of donated arguments that hold results
+    host_argument_size_in_bytes: int
+    host_output_size_in_bytes: int
+    host_temp_size_in_bytes: int
+    host_alias_size_in_bytes: int
+
+
+class Traced:
+    """A function traced for certain arguments. Its other attributes are those of JAX's trace of the plain function."""
+
+    def __init__(
+        self,
+        traced: jax.stages.Traced,
+        stage: Callable[[Survey], jax.stages.Traced],
+        leaves: Callable[[], list[Any]],
+        backend: str,
+    ) -> None:
+        self._traced = traced
+        self._ours = stage, leaves, backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(super().__getattribute__("_traced"), name)
+
+    def lower(self, **options: Any) -> Any:
+        """With JAX's options, which name other platforms or serve `jax.export`, this is JAX's own plain lowering."""
+        return self._traced.lower(**options) if any(options.values()) else Lowered(self._traced, *self._ours)
 
 
 class Lowered:
-    """A function traced for certain arguments."""
+    """A function traced for certain arguments, and ready to compile."""
 
     def __init__(
         self,
@@ -38,8 +71,23 @@ class Lowered:
         self._backend = backend
         self._stage = stage  # wraps the trace in a call of our primitive that reports to the survey
         self._leaves = leaves  # of the arguments that are not static
-        self.args_info = traced.args_info
-        self.out_info = traced.out_info
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SIGNATURE:
+            raise AttributeError(f"a lowering of hlo_jit has no attribute {name!r}")
+        return getattr(self._traced, name)
+
+    def cost_analysis(self) -> Any:
+        """JAX's counts of the work in the plain function, before any optimisation."""
+        return self._plain().cost_analysis()
+
+    def compiler_ir(self, dialect: str | None = None) -> Any:
+        """JAX's lowering of the plain function."""
+        return self._plain().compiler_ir(dialect)
+
+    def _plain(self) -> jax.stages.Lowered:
+        platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+        return self._traced.lower(lowering_platforms=(platform,))  # naming it keeps `hlo.install` out
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """The unoptimised HLO, with source locations. With hosted ops, one module for each part between them."""
@@ -61,9 +109,10 @@ class Lowered:
         operands = compress([*closed_over, *self._leaves()], jax_private.live_inputs(self._traced))
         return [np.asarray(as_stored(operand)) for operand in operands]
 
-    def compile(self) -> Compiled:
+    def compile(self, compiler_options: dict[str, Any] | None = None) -> Compiled:
+        """`compiler_options` are XLA's, and reach only what it runs: collectives and other hosted ops."""
         survey = Survey(dry=False)
-        return Compiled(self._traced, self._stage(survey).lower().compile(), survey, self._backend)
+        return Compiled(self._traced, self._stage(survey).lower().compile(compiler_options), survey, self._backend)
 
 
 class Compiled:
@@ -78,6 +127,19 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in _SIGNATURE | _PLACEMENT:
+            raise AttributeError(f"an executable of hlo_jit has no attribute {name!r}")
+        return getattr(self._compiled, name)
+
+    def cost_analysis(self) -> dict[str, float]:
+        """The work of our kernels in one call on one device, under XLA's keys."""
+        kernels = build_report(self._survey.parts, []).kernels
+        return {
+            "flops": float(sum(kernel.flops * kernel.calls for kernel in kernels)),
+            "bytes accessed": float(sum(kernel.bytes * kernel.calls for kernel in kernels)),
+        }
+
     def as_text(self) -> str:
         """The optimised HLO."""
         return "\n// -----\n".join(executable.text for executable in self._survey.executables)
@@ -85,7 +147,9 @@ class Compiled:
     def memory_analysis(self) -> MemoryAnalysis:
         sizes: Any = self._compiled.memory_analysis()
         arenas = [executable.program.arena_bytes for executable in self._survey.executables if executable.program]
-        return MemoryAnalysis(sizes.argument_size_in_bytes, sizes.output_size_in_bytes, max(arenas, default=0))
+        analysis = MemoryAnalysis(*(getattr(sizes, name) for name in MemoryAnalysis._fields))
+        # Where there are several parts, XLA's figure has their arenas and the values that pass between them.
+        return analysis._replace(temp_size_in_bytes=max(arenas, default=0)) if self._survey.is_whole else analysis
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file from which `hlo.load` makes a callable, without the function's source."""

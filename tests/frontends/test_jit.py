@@ -186,9 +186,7 @@ def test_the_same_errors_as_jax():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"in_shardings": None}, "'in_shardings'.*shard_map"),
-        ({"compiler_options": {}}, "'compiler_options'"),
-        ({"device": None}, "'device'"),
+        ({"in_sharding": None}, "no option 'in_sharding'.*in_shardings"),
         ({"backend": "gpu"}, "backend must be one of auto, triton"),
         ({"mode": "fast"}, "mode must be"),
         ({"numerics": "exact"}, "numerics must be"),
