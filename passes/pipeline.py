@@ -8,6 +8,7 @@ from hlo.ir import Instruction, Module
 from hlo.passes import boundaries, expand
 from hlo.passes.attention.fuse import fuse_attention
 from hlo.passes.expand.complex_copies import expand_complex_copies
+from hlo.passes.expand.dot_operands import convert_dot_operands
 from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
 from hlo.passes.fusion.wrap import wrap
@@ -44,7 +45,7 @@ LOOPS: dict[str, Pass] = {
     "while-loop-stack-recomputation": recomputation.recompute_stacks,
     "while-loop-dot-batching": batching.batch_dots,
 }
-EXPAND: dict[str, Pass] = expand.PASSES
+EXPAND: dict[str, Pass] = {**expand.PASSES, "dot-operand-converter": convert_dot_operands}
 
 # From here on a pass may come twice.
 FUSE: list[tuple[str, Pass]] = [

@@ -218,11 +218,14 @@ def _operand_slowdown(dot: Dot) -> float:
     return math.prod(cost for side, cost in zip(dot.inputs, _COMPUTED_OPERAND) if not isinstance(side, Load))
 
 
+_F32_SLOWDOWNS = {"default": 2, "bf16x3": 6, "bf16x6": 10, "tf32x3": 12}
+
+
 def precision_slowdown(dot: Dot) -> float:
     """How much longer a product takes than one of 16-bit floats."""
     if dot.dtype.bits > 32 or dot.precision == "highest":
         return 16
-    return (12 if dot.precision == "high" else 2) if dot.left.dtype is F32 else 1
+    return _F32_SLOWDOWNS[dot.precision] if dot.left.dtype is F32 else 1
 
 
 def roofline_seconds(kernel: Kernel, target: Target) -> float:

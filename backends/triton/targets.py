@@ -6,6 +6,7 @@ another. A device that is present overrides the sizes that its driver reports.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -45,6 +46,19 @@ _HOPPER_ATTENTION: AttentionTiles = {
     (4, 128): _tiles((64, 32, 4, 3), (128, 64, 8, 3), (64, 64, 4, 2)),
     (4, 256): _tiles((64, 32, 4, 2), (64, 16, 4, 3), (64, 32, 8, 2)),
 }
+# Elsewhere than on sm_90 and sm_100, the matrix units take all operands from registers, so a warp has room for only
+# 16 rows of wide heads. These tiles are chosen not to spill; none has been timed on such a GPU.
+_MMA_SYNC_ATTENTION: AttentionTiles = {
+    (2, 64): _tiles((128, 64, 4, 3), (64, 64, 4, 3), (128, 64, 8, 3), (128, 32, 4, 3)),
+    (2, 128): _tiles((128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 3)),
+    (2, 256): _tiles((64, 32, 4, 2), (64, 16, 4, 2)),
+    (3, 64): _tiles((64, 64, 4, 3), (128, 32, 8, 3), (64, 32, 4, 3)),
+    (3, 128): _tiles((64, 32, 4, 3), (64, 32, 4, 2), (64, 16, 4, 3)),
+    (3, 256): _tiles((64, 16, 4, 2), (32, 16, 4, 2)),
+    (4, 64): _tiles((64, 32, 4, 3), (64, 64, 4, 2), (128, 32, 8, 3)),
+    (4, 128): _tiles((64, 16, 4, 3), (64, 32, 4, 3), (32, 32, 4, 2)),
+    (4, 256): _tiles((32, 16, 4, 2), (16, 16, 4, 2)),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +71,8 @@ class GpuTarget(Target):
     load_seconds: float = 0.7e-6  # the latency of a load from memory
     has_tma: bool = False
     has_dependent_launch: bool = False
+    multiplies_from_shared: bool = True  # else operands pass through registers, and with TMA attention spills
+    has_f8: bool = True  # instructions that convert and multiply it
     attention_tiles: AttentionTiles = field(default_factory=lambda: _HOPPER_ATTENTION, compare=False, repr=False)
     device: int | None = None  # the GPU of this machine that these figures are from, on which kernels can be tuned
 
@@ -101,6 +117,9 @@ def _family(
         local_bytes=shared_kb << 10,
         l2_bytes=l2_mb << 20,
         threads_per_unit=threads,
+        multiplies_from_shared=(is_large := architecture in (90, 100)),
+        attention_tiles=_HOPPER_ATTENTION if is_large else _MMA_SYNC_ATTENTION,
+        has_f8=architecture >= 89,
         has_tma=architecture >= 90,
         has_dependent_launch=architecture >= 90,
     )
@@ -118,6 +137,7 @@ FAMILIES = {
         _family(120, 170, terabytes=1.6, matrix=0.25, shared_kb=99, l2_mb=96, threads=1536),  # RTX 5090
     )
 }
+_ARCHITECTURES = sorted({*FAMILIES, 87, 103, 121})
 
 
 def target_for(architecture: int) -> GpuTarget:
@@ -125,6 +145,14 @@ def target_for(architecture: int) -> GpuTarget:
     if architecture < min(FAMILIES):
         raise ArgumentError(f"sm_{architecture} is too old: kernels need sm_{min(FAMILIES)} or later")
     return replace(FAMILIES[max(known for known in FAMILIES if known <= architecture)], architecture=architecture)
+
+
+def target_named(name: str) -> GpuTarget:
+    """From NVIDIA's name for an architecture, such as `sm_80`. That GPU need not be in this machine."""
+    found = re.fullmatch(r"(?:sm_?)?(\d{2,3})[af]?", name.strip().lower()) if isinstance(name, str) else None
+    if not found or int(found[1]) not in _ARCHITECTURES:
+        raise ArgumentError(f"the target must be one of {', '.join(f'sm_{n}' for n in _ARCHITECTURES)}; got {name!r}")
+    return target_for(int(found[1]))
 
 
 def target_of(device: Device) -> GpuTarget:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import get_args
 
 from hlo.backends.interface import backend_names
+from hlo.backends.triton.targets import GpuTarget, target_named
+from hlo.errors import ArgumentError
 from hlo.frontends.opt.stages import STAGES
 from hlo.passes.options import Mode, Numerics
 
@@ -25,6 +27,10 @@ def parse_flags(arguments: Sequence[str] | None) -> argparse.Namespace:
     for name in ("inputs", "backend", "tolerance"):
         if getattr(flags, name) is not None and not flags.executes:
             parser.error(f"--{name} needs one of --run, --compare, --bisect and --reduce")
+    if flags.target and (flags.platform == "cpu" or flags.stage == "c"):
+        parser.error("--target names a GPU, so it cannot go with --platform=cpu or --stage=c")
+    if flags.target and flags.executes and flags.backend != "triton-interpreter":
+        parser.error("--target compiles for a GPU that may not be here, so running needs --backend=triton-interpreter")
     if flags.split_input_file and (flags.stage == "html" or str(flags.output).endswith(".npz")):
         parser.error("--split-input-file gives several outputs, which one HTML or .npz file cannot hold")
     return flags
@@ -48,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stage", choices=STAGES, metavar="STAGE", help=f"what to print: {', '.join(STAGES)} (default: hlo)")
     add("--list-stages", action="store_true", help="list the stages")
     add("--platform", type=_platform, choices=("gpu", "cpu"), help="what to compile for (default: gpu, even with none)")
+    add("--target", type=_target, metavar="sm_XX", help="the GPU to compile for (default: this machine's, or sm_90)")
     add("--numerics", choices=get_args(Numerics), default="default", help="strict rounds after every op")
     add("--mode", choices=get_args(Mode), default="default", help="how much to tune matrix kernels")
     add("--no-metadata", action="store_true", help="leave source locations out of printed HLO")
@@ -73,6 +80,13 @@ def _names(text: str) -> list[str]:
 
 def _platform(text: str) -> str:
     return _PLATFORM_SPELLINGS.get(text.lower(), text.lower())
+
+
+def _target(text: str) -> GpuTarget:
+    try:
+        return target_named(text)
+    except ArgumentError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _seed(text: str) -> int:

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from hlo.backends.compile import compile_in_place, options_for, resolve_backend
 from hlo.backends.runtime.executable import Executable
@@ -42,11 +43,14 @@ class Job:
         return resolve_backend(self.flags.backend or (self.backend() if self.flags.platform else "auto"))
 
     def options(self, fuel: Fuel | None = None) -> Options:
-        return Options(numerics=self.flags.numerics, mode=self.flags.mode, fuel=fuel)
+        options = Options(numerics=self.flags.numerics, mode=self.flags.mode, fuel=fuel)
+        return replace(options, target=self.flags.target) if self.flags.target else options
 
     def passes_flag(self) -> list[str]:
         """For a command that is to compile as this one does."""
-        return [] if self.flags.passes is None else [f"--passes={','.join(self.flags.passes)}"]
+        passes, target = self.flags.passes, self.flags.target
+        named = [] if passes is None else [f"--passes={','.join(passes)}"]
+        return [*named, f"--target=sm_{target.architecture}"] if target else named
 
     def print(self, module: Module) -> str:
         return print_module(module, metadata=not self.flags.no_metadata)

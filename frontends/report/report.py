@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 from hlo.backends.compile import options_for
 from hlo.backends.runtime.executable import Executable, Source
+from hlo.backends.triton.targets import gpu_of
 from hlo.evaluate import Array
 from hlo.files import write_atomically
 from hlo.frontends.report import tables
@@ -128,7 +129,7 @@ class Report:
         write_atomically(path, data)
 
     def _headline(self) -> str:
-        return tables.headline(self, dict.fromkeys(analysis.executable.backend for analysis in self._analyses))
+        return tables.headline(self, dict.fromkeys(_machine(analysis.executable) for analysis in self._analyses))
 
     def __repr__(self) -> str:
         return "\n\n".join([self._headline(), *(table.text() for table in tables.everything(self))])
@@ -154,6 +155,12 @@ def build_report(
         if observed.runs is None or observed.runs.get(number):  # a loop may never end on made-up values
             analysis.profile(observed.arguments.get(number))
     return Report(analyses, hosted, surroundings, observed)
+
+
+def _machine(executable: Executable) -> str:
+    if executable.backend != "triton":
+        return executable.backend
+    return f"triton on sm_{gpu_of(executable.options).architecture}"
 
 
 def _history(part: Part) -> list[PassChange]:

@@ -177,13 +177,18 @@ class Reduce(AxisOp):
     combiner: str | Function
 
 
+# Of f32 operands: TF32, the sum of 3 or 6 products of their TF32 or bf16 pieces, or all bits.
+# The matrix units sum f8 operands with few bits: by default in short runs, and with "fast" from end to end.
+Precision = Literal["default", "tf32x3", "bf16x3", "bf16x6", "highest", "fast"]
+
+
 @dataclass(eq=False, repr=False)
 class Dot(AxisOp):
     """The sum of `left * right` along the axis, for the matrix units. Each side has an axis that the other lacks."""
 
     left: Node
     right: Node
-    precision: Literal["default", "high", "highest"]  # of f32 operands: TF32, three TF32 products, or all bits
+    precision: Precision
 
 
 @dataclass(eq=False, repr=False)

@@ -16,7 +16,7 @@ from hlo.builder import Builder
 from hlo.dtypes import F16, F32, PRED
 from hlo.indexing import Expr, Index, Var
 from hlo.ir import Computation, Instruction
-from hlo.kernel.lower.products import SIDES, dot_dims, dot_operand_index
+from hlo.kernel.lower.products import SIDES, dot_dims, dot_operand_index, is_fast
 from hlo.passes.attention.region import (
     MOVES,
     Placed,
@@ -99,7 +99,7 @@ class ScoreSums:
         build.metadata = dot.metadata
         batch, free, summed = scores.parts(dot, side)
         operand, given = dot.operands[side], dot.operands[1 - side]
-        is_exact = any(precision != "default" for precision in dot.attributes.get("operand_precision", ()))
+        is_exact = not is_fast(dot)
         other = given if is_exact or not self.weight else unwidened(given)
         along_keys = scores.key in variables_of(summed)
         product = self._factor(operand, scores.index[operand], rows=True) if along_keys else None

@@ -166,3 +166,12 @@ def test_compare_agrees_on_the_gpu(opt) -> None:
 def test_the_worst_element(actual: list[complex], expected: list[complex], position: tuple[int] | None) -> None:
     mismatch = find_mismatch([np.array(actual)], [np.array(expected)], 1e-4)
     assert (mismatch and mismatch.position) == position
+
+
+def test_a_target_names_the_gpu(opt) -> None:
+    text = "x = f8e4m3fn[64] parameter(0)\ny = f32[64] convert(x)"
+    assert ".target sm_80" in opt(text, "--target=sm_80", "--stage=ptx").out
+    assert opt(text, "--target=sm_86", "--backend=triton-interpreter", "--compare=interpreter").status == 0
+    for flags in (["--target=sm_61"], ["--target=sm_80", "--platform=cpu"], ["--target=sm_80", "--run"]):
+        status, _, message = opt(text, *flags)
+        assert status == 2 and "--target" in message.splitlines()[-1]

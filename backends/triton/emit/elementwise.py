@@ -34,7 +34,7 @@ def constant(node: Constant) -> str:
     return literal(node.value, node.dtype)
 
 
-def compute(node: Compute, operands: Sequence[str], assign: Assign) -> str:
+def compute(node: Compute, operands: Sequence[str], assign: Assign, *, has_f8: bool = True) -> str:
     """An expression for the node. `operands` are variables, and `assign` gives an expression a new variable."""
     if node.opcode not in RULES:
         raise UnsupportedError(f"Triton kernels cannot compute {node.opcode} on {node.dtype}")
@@ -43,7 +43,7 @@ def compute(node: Compute, operands: Sequence[str], assign: Assign) -> str:
         rule = _ON_PRED.get(node.opcode, rule)
     elif node.dtype is F32 and node.attribute("approximate"):
         rule = _APPROXIMATE.get(node.opcode, rule)
-    return rule(_Op(node, assign), *operands)
+    return rule(_Op(node, assign, has_f8), *operands)
 
 
 def literal(value: Any, dtype: DType) -> str:
@@ -77,6 +77,7 @@ def _unsigned(dtype: DType) -> DType:
 class _Op:
     node: Compute
     assign: Assign
+    has_f8: bool
 
     @property
     def dtype(self) -> DType:
@@ -218,6 +219,8 @@ def _convert(op: _Op, x: str) -> str:
     source, target = op.dtype, op.node.dtype
     if source is target or (source, target) == (F64, F16):
         return _cast(x, target)
+    if source is F8E4M3FN and not op.has_f8:
+        x = op.assign(f8_to_f16(x, source, op.assign))
     if source is not F32 and any(dtype.is_float and dtype.bits < 32 for dtype in (source, target)):
         x, source = op.assign(_cast(x, F32)), F32
     if target is PRED:
@@ -225,6 +228,15 @@ def _convert(op: _Op, x: str) -> str:
     if source.is_float and target.is_integer:
         return _saturate(x, source, target)
     return _to_f8(op, op.assign(x), target) if target in (F8E4M3FN, F8E5M2) else _cast(x, target)
+
+
+def f8_to_f16(x: str, source: DType, assign: Assign) -> str:
+    """Without f8 instructions. An e4m3's bits, read as the low end of an f16's range, are 256 times too small."""
+    bits = assign(_cast(bitcast(x, U8), U16))
+    if source is F8E5M2:
+        return bitcast(f"({bits} << 8)", F16)
+    small = assign(bitcast(f"((({bits} & 0x80) << 8) | (({bits} & 0x7F) << 7))", F16))
+    return f"tl.where(({bits} & 0x7F) == 0x7F, {literal(np.nan, F16)}, {small} * {literal(256, F16)})"
 
 
 def _to_f8(op: _Op, x: str, target: DType) -> str:

@@ -39,7 +39,7 @@ def _compute(writer: Writer, node: Compute) -> Value:
     orders = {value.axes for value in operands if value.axes}
     axes = orders.pop() if len(orders) == 1 else writer.tile_axes(axis for order in orders for axis in order)
     names = [writer.assign(writer.aligned(value, axes)) for value in operands]
-    return Value(writer.assign(elementwise.compute(node, names, writer.assign)), axes)
+    return Value(writer.assign(elementwise.compute(node, names, writer.assign, has_f8=writer.helpers.has_f8)), axes)
 
 
 def _index_value(writer: Writer, node: IndexValue) -> Value:

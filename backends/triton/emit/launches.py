@@ -41,7 +41,7 @@ class _Body(NamedTuple):
 
 
 def alone(stage: Stage, name: str, options: Options, write: Callable[..., Writer] = emit) -> Call:
-    helpers = Helpers()
+    helpers = Helpers(gpu_of(options).has_f8)
     body, buffers = _body(write(*stage, helpers), options)
     parameters = (f"p{number}" for number in range(len(buffers)))
     source = _source(name, parameters, ["cta = tl.program_id(0)", *body.lines], helpers)
@@ -55,7 +55,7 @@ def together(parts: Sequence[Part], name: str, options: Options) -> Call:
     Parts with the same code share it, and pick their pointers.
     """
     warps, stages = parts[0].stage.schedule.num_warps, min(part.stage.schedule.num_stages for part in parts)
-    helpers = Helpers()
+    helpers = Helpers(gpu_of(options).has_f8)
     numbers: dict[tuple[Ref, str, TensorMap | None], int] = {}
     arguments: list[Argument] = []
     kinds: dict[tuple[_Body, tuple[int, ...]], list[list[int]]] = {}

@@ -16,7 +16,7 @@ from hlo.kernel.ir import AxisOp, Compute, Dot, Function, Load, Node, Pick, Redu
 from hlo.kernel.lower.arithmetic import as_function
 from hlo.kernel.lower.graph import is_narrow
 
-_PRECISIONS = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}
+_PRECISIONS = {"default": "tf32", "tf32x3": "tf32x3", "bf16x3": "bf16x3", "bf16x6": "bf16x6", "highest": "ieee"}
 _NARROW_TERMS = 128  # f8 products that the matrix units sum in their own few bits, before that joins a sum in f32
 _LAG = 6  # how far a shift may fall behind the running maximum. The weights then still fit an f16
 
@@ -54,7 +54,7 @@ def dot(writer: Writer, node: Dot, accumulator: str | None = None) -> Value:
     first, second = (node.left, node.right) if axes[0] in node.left.axes else (node.right, node.left)
     sides = _dot_side(writer, node, first, (axes[0], node.axis)), _dot_side(writer, node, second, (node.axis, axes[1]))
     options = f', input_precision="{_PRECISIONS[node.precision]}"' if node.left.dtype.name == "f32" else ""
-    if is_f8(node):
+    if is_f8(node) and writer.helpers.has_f8 and node.precision != "fast":
         options += f", max_num_imprecise_acc={min(writer.schedule.block(node.axis), _NARROW_TERMS)}"
     arguments = ", ".join([*sides, *filter(None, [accumulator])])
     return Value(writer.assign(f"tl.dot({arguments}{options}, out_dtype={TYPES[node.dtype]})"), axes)
@@ -65,6 +65,8 @@ def _dot_side(writer: Writer, node: Dot, side: Node, axes: Axes) -> str:
     if not isinstance(side, Load) and (inside := writer.holds(writer.margins([node.axis]))):
         value = writer.combine(f"tl.where({{}}, {{}}, {literal(0, side.dtype)})", inside, value)
     tile = writer.broadcast(value, axes)
+    if is_f8(node) and not writer.helpers.has_f8:
+        return writer.assign(elementwise.f8_to_f16(tile, side.dtype, writer.assign))
     # The matrix units truncate, which makes every product a little too small. A copy in scratch is rounded already.
     is_rounded = side in writer.rounded or (isinstance(side, Load) and side.buffer.role == "scratch")
     return writer.assign(assembly.nearest_tf32(tile)) if is_tf32(node) and not is_rounded else tile

@@ -34,7 +34,8 @@ class Cursor(NamedTuple):
 class Helpers:
     """The small `@triton.jit` functions that a module's kernel calls, such as combiners."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_f8: bool) -> None:
+        self.has_f8 = has_f8  # whether the GPU converts and multiplies f8 by itself
         self.names: dict[str, str] = {}
 
     def define(self, parameters: Sequence[str], lines: Sequence[str]) -> str:
@@ -205,7 +206,8 @@ class Writer:
             if isinstance(node, Constant):
                 names[node] = assign(elementwise.constant(node))
             elif isinstance(node, Compute):
-                names[node] = assign(elementwise.compute(node, [names[operand] for operand in node.operands], assign))
+                operands = [names[operand] for operand in node.operands]
+                names[node] = assign(elementwise.compute(node, operands, assign, has_f8=self.helpers.has_f8))
             else:
                 assert isinstance(node, Argument)
         lines.append(f"return {', '.join(names[result] for result in function.results)}")

@@ -104,7 +104,7 @@ def _plans(kernel: Kernel, target: GpuTarget) -> Iterator[Plan]:
     features = [axis for axis in others if axis in structure.sequential or _is_own_axis(kernel, axis)]
     heads = {axis: max(ceil_power(axis.size), 16) if axis.size <= _WIDEST_HEAD else 128 for axis in features}
     width = max(heads.values(), default=16) * max(dot.left.dtype.itemsize for dot in dots) // 2
-    is_plain = all(dot.precision == "default" for dot in dots)
+    is_plain = all(dot.precision in ("default", "fast") for dot in dots)
     tiles = target.attention_tiles.get((min(max(len(dots), 2), 4), max(width, 64)), ()) if is_plain else ()
     tiles = _STREAMING_TILES if tiles and rows.size <= _FEW_ROWS else tiles
     grid = tuple(sorted(structure.parallel, key=lambda axis: axis == rows))
@@ -119,7 +119,7 @@ def _plans(kernel: Kernel, target: GpuTarget) -> Iterator[Plan]:
             grid,
             tile.warps if blocks[rows] == tile.rows else 4,
             tile.stages,
-            tma=target.has_tma and blocks[rows] >= 64,
+            tma=target.has_tma and target.multiplies_from_shared and blocks[rows] >= 64,
             in_registers=_shared_by_trips(dots, rows, columns) if tile.holds else (),
             skips=True,
             descending=_later_rows_do_more(kernel, rows),

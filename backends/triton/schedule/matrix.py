@@ -240,11 +240,11 @@ class _Product:
 
     def _register_cost(self) -> int:
         """Products that do not run on the fastest units keep their operands in registers too."""
-        return 4 if any(dot.precision != "default" or dot.dtype.bits > 32 for dot in self.dots) else 1
+        return 4 if any(dot.precision not in ("default", "fast") or dot.dtype.bits > 32 for dot in self.dots) else 1
 
     def _accumulator_bytes(self, schedule: Schedule) -> int:
         totals = (node for node in self.kernel.axis_ops if node in self.dots or self.main.axes <= node.axes)
-        partial_sums = filter(is_f8, self.dots)
+        partial_sums = (dot for dot in self.dots if is_f8(dot) and dot.precision != "fast")
         return sum(_elements(total, schedule) * total.dtype.itemsize for total in (*totals, *partial_sums))
 
     def _per_thread(self, schedule: Schedule) -> int:
@@ -280,7 +280,9 @@ class _Product:
         stage = sum(_elements(load, base) * load.dtype.itemsize for load in self.loads)
         # An operand that is computed, or that the matrix units need in another order, is staged once more.
         staged = sum(_elements(side, base) * side.dtype.itemsize for side in self.sides if self.read_cost(side) > 1)
-        staged *= 2 if self.main.precision == "high" else 1
+        staged *= 2 if self.main.precision in ("tf32x3", "bf16x3", "bf16x6") else 1
+        if is_f8(self.main) and not self.target.has_f8:  # both sides are widened to f16
+            staged += sum(2 * _elements(side, base) for side in self.sides)
         mapped = self.target.has_tma and all(
             side in self.loads and tensor_maps.tensor_map(side, base) for side in self.sides
         )

@@ -24,6 +24,9 @@ from triton.compiler.compiler import ASTSource, make_backend
 from hlo.backends.triton.toolchain import hazards, repairs
 
 _IDLE_SECONDS = 30
+# Where a GPU has no instructions for f8, our kernels only move its bits.
+_OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
+_TENSOR_MEMORY_COLUMNS = 512  # that a multiprocessor has, from sm_100 on
 
 
 def _define(name: str, source: str) -> Any:
@@ -41,7 +44,7 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     source = ASTSource(function, dict(zip(function.arg_names, request["signature"], strict=True)), attrs=aligned)
     target = GPUTarget("cuda", request["sm"], 32)
     backend = make_backend(target)
-    options = backend.parse_options({**request["options"], "enable_reflect_ftz": False, "sanitize_overflow": False})
+    options = backend.parse_options({**request["options"], **_OPTIONS})
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
     context = ir.context()
@@ -65,6 +68,8 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
         outputs, metadata = _run_stages(request)
     if metadata["global_scratch_size"]:
         raise ValueError("it needs scratch memory of Triton's own; pass descriptors as arguments")
+    if (columns := metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
+        raise ValueError(f"it needs {columns} columns of tensor memory, and there are {_TENSOR_MEMORY_COLUMNS}")
     if repairs.reads_registers(outputs["ptx"]):
         faults = hazards.find(hazards.disassemble(outputs["cubin"], triton.knobs.nvidia.nvdisasm.path))
         if faults:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
 from hlo.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, PRED, S8, S32, DType
 from hlo.indexing import ZERO, Expr, Index
 from hlo.ir import Instruction
-from hlo.kernel.ir import Compute, Dot, Guard, Node
+from hlo.kernel.ir import Compute, Dot, Guard, Node, Precision
 from hlo.kernel.lower.arithmetic import rounded
 from hlo.kernel.lower.graph import Graph, is_narrow
 from hlo.kernel.lower.reductions import axes_along, fold, inner_index, window_source
@@ -18,10 +17,15 @@ from hlo.kernel.lower.views import guarded
 
 SIDES = ("lhs", "rhs")
 _MATRIX_TYPES = frozenset({F8E4M3FN, F8E5M2, F16, BF16, F32, F64, S8})
-_FAST_ALGORITHMS = frozenset(
-    {"unset", "dot_tf32_tf32_f32", "dot_bf16_bf16_f32", "dot_bf16_bf16_bf16", "dot_f16_f16_f32"}
-)
-_EXACT_BELOW = 2**19  # products in a dot so small that TF32 would save no time
+_ALGORITHMS: dict[str, Precision] = {  # any other takes all bits
+    **dict.fromkeys(("unset", "dot_tf32_tf32_f32", "dot_f16_f16_f16", "dot_f16_f16_f32"), "default"),
+    **dict.fromkeys(("dot_bf16_bf16_bf16", "dot_bf16_bf16_f32"), "default"),
+    "dot_tf32_tf32_f32_x3": "tf32x3",
+    "dot_bf16_bf16_f32_x3": "bf16x3",
+    "dot_bf16_bf16_f32_x6": "bf16x6",
+    "dot_any_f8_any_f8_f32_fast_accum": "fast",
+}
+EXACT_BELOW = 2**19  # products in a dot so small that TF32 would save no time
 _FEW_ROWS = 32
 _SHORTEST_DOT = 8  # a shorter sum would mostly multiply the matrix unit's padding
 
@@ -85,18 +89,18 @@ def multiply_and_add(total: DType) -> tuple[str, str]:
 
 def is_fast(op: Instruction) -> bool:
     """Whether a dot or a convolution asks for no more precision than the matrix units have."""
-    return _asked_precision(op) == "default"
+    return _asked_precision(op) in ("default", "fast")
 
 
-def _asked_precision(op: Instruction) -> Literal["default", "high", "highest"]:
-    asked = op.attributes.get("operand_precision", ())
-    if "highest" in asked or op.attributes.get("algorithm", "unset") not in _FAST_ALGORITHMS:
+def _asked_precision(op: Instruction) -> Precision:
+    """On a GPU, `high` means TF32 just as `default` does."""
+    if "highest" in op.attributes.get("operand_precision", ()):
         return "highest"
-    return "high" if "high" in asked else "default"
+    return _ALGORITHMS.get(op.attributes.get("algorithm", "unset"), "highest")
 
 
-def _precision(lowering: Lowering, op: Instruction, products: int) -> Literal["default", "high", "highest"]:
-    return "highest" if lowering.region.strict or products < _EXACT_BELOW else _asked_precision(op)
+def _precision(lowering: Lowering, op: Instruction, products: int) -> Precision:
+    return "highest" if lowering.region.strict or products < EXACT_BELOW else _asked_precision(op)
 
 
 def _unwidened(node: Node) -> Node:
@@ -131,10 +135,11 @@ def _sum_of_products(lowering: Lowering, op: Instruction, left: Node, right: Nod
     is_matrix = is_matrix and bool(left.axes - right.axes - {*axes} and right.axes - left.axes - {*axes})
     if is_matrix and (sides := _matrix_operands(graph, left, right, total)):
         precision = _precision(lowering, op, op.shape.size * math.prod(axis.size for axis in axes))
-        is_asked_for = precision == "default" and all(operand.dtype.bits == 8 for operand in op.operands)
+        is_asked_for = precision in ("default", "fast") and all(operand.dtype.bits == 8 for operand in op.operands)
         if sides[0].dtype in (F8E4M3FN, F8E5M2) and not is_asked_for:  # the matrix units sum those with 14 bits
             sides = graph.convert(sides[0], F16), graph.convert(sides[1], F16)
-        dot = graph.make(Dot, total, axes[0], *sides, precision if sides[0].dtype is F32 else "default")
+        applies = sides[0].dtype in ((F8E4M3FN, F8E5M2) if precision == "fast" else (F32,))
+        dot = graph.make(Dot, total, axes[0], *sides, precision if applies else "default")
         return rounded(lowering, op, fold(graph, "add", dot, axes[1:]))
     multiply, add = multiply_and_add(total)
     product = graph.compute(multiply, total, graph.convert(left, total), graph.convert(right, total))
