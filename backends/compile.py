@@ -144,8 +144,8 @@ def host_backend() -> str:
 def options_for(backend: str, options: Options) -> Options:
     """The options of one compilation: the back end's cost model, a new context, and a target unless one was chosen."""
     found, target = backend_named(backend), options.target
-    if not isinstance(target, type(default := found.target())):
-        if target is not GENERIC:
-            raise ArgumentError(f"the {backend} back end cannot compile for a {type(target).__name__}")
-        target = default
+    if target is GENERIC:
+        target = found.target()
+    elif isinstance(found, KernelBackend) and not isinstance(target, type(found.target())):
+        raise ArgumentError(f"the {backend} back end cannot compile for a {type(target).__name__}")
     return replace(options, target=target, cost=found.cost, context=Context())

@@ -39,6 +39,7 @@ class Span:
     extent: int
     last: int
     count: str
+    varies: bool = False  # whether two tiles with one start may differ in their count
 
     @staticmethod
     def exact(start: Expr, extent: int) -> Span:

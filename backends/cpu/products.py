@@ -116,6 +116,8 @@ def _staleness(frame: Frame, node: Node) -> str:
     """The name of a flag that says whether the node's tile is another than last time."""
     axes = frame.ordered(node.axes)
     key = index(indexing.linearize([frame.spans[axis].start for axis in axes], [axis.size for axis in axes]))
+    for axis in (axis for axis in axes if frame.spans[axis].varies):
+        key = f"({key}) * {axis.size + 1} + {frame.spans[axis].count}"
     packed = frame.out.name("packed")
     frame.declarations.append(f"int64_t {packed} = -1;")
     stale = frame.out.let("int", f"{packed} != {key}", "stale")

@@ -14,9 +14,11 @@ from hlo.backends.cpu.frame import Frame, Local, cost
 from hlo.backends.cpu.nest import write_nest
 from hlo.backends.cpu.ordered import write_ordered
 from hlo.backends.cpu.products import sides_of, write_dot
+from hlo.backends.cpu.skipping import live_stretch, masked_axis
 from hlo.backends.cpu.writer import index
 from hlo.indexing import Var
 from hlo.ir import post_order
+from hlo.kernel.analysis import nest
 from hlo.kernel.ir import AxisOp, Dot, Kernel, Node, Pick, Reduce, Scan, Sort, Store
 
 _WORTH_HOLDING = 12  # instructions, against a store and a load
@@ -39,19 +41,29 @@ class _Stage:
 def write_tile(frame: Frame, kernel: Kernel, tiled: Sequence[Var]) -> None:
     """`tiled` are the axes that have several tiles, the fastest last."""
     stages = _stages(kernel, tiled)
-    for number, stage in enumerate(stages):
-        _hold_broadcast_values(frame, stage.inputs, stage.axes)
-        first = stage.axis_ops[0] if stage.axis_ops else None
-        if isinstance(first, Dot):
-            sides = sides_of(first, kernel, frame.lanes)
-            _hold(frame, kernel, first, [write_dot(frame, first, sides, tiled[-1] if tiled else None)])
-        elif isinstance(first, (Scan, Sort)):
-            _hold(frame, kernel, first, write_ordered(frame, first))
-        else:
-            # What does not depend on a tiled axis is the same in each tile along it, so only the first stores it.
-            repeats = [] if first else [index(frame.spans[axis].start) for axis in _lacking(kernel, stage.axes, tiled)]
-            with frame.out.block(f"if ({' + '.join(repeats)} == 0)") if repeats else nullcontext():
-                _write_stage(frame, kernel, stage, [] if repeats else stages[number + 1 :])
+    masked = None if frame.strict else masked_axis(kernel)
+    along = [number for number, stage in enumerate(stages) if masked and masked.axis in stage.axes]
+    narrowed = along[-1] + 1 if along and not any(stage.stores for stage in stages[: along[-1]]) else 0
+    with live_stretch(frame, masked) if masked and narrowed else nullcontext():
+        for number in range(narrowed):
+            _write(frame, kernel, stages[number], stages[number + 1 :], tiled)
+    for number in range(narrowed, len(stages)):
+        _write(frame, kernel, stages[number], stages[number + 1 :], tiled)
+
+
+def _write(frame: Frame, kernel: Kernel, stage: _Stage, later: Sequence[_Stage], tiled: Sequence[Var]) -> None:
+    _hold_broadcast_values(frame, stage.inputs, stage.axes)
+    first = stage.axis_ops[0] if stage.axis_ops else None
+    if isinstance(first, Dot):
+        sides = sides_of(first, kernel, frame.lanes)
+        _hold(frame, kernel, first, [write_dot(frame, first, sides, tiled[-1] if tiled else None)])
+    elif isinstance(first, (Scan, Sort)):
+        _hold(frame, kernel, first, write_ordered(frame, first))
+    else:
+        # What does not depend on a tiled axis is the same in each tile along it, so only the first stores it.
+        repeats = [] if first else [index(frame.spans[axis].start) for axis in _lacking(kernel, stage.axes, tiled)]
+        with frame.out.block(f"if ({' + '.join(repeats)} == 0)") if repeats else nullcontext():
+            _write_stage(frame, kernel, stage, [] if repeats else later)
 
 
 def _lacking(kernel: Kernel, axes: frozenset[Var], tiled: Sequence[Var]) -> list[Var]:
@@ -62,10 +74,9 @@ def _lacking(kernel: Kernel, axes: frozenset[Var], tiled: Sequence[Var]) -> list
 
 def _stages(kernel: Kernel, tiled: Sequence[Var]) -> list[_Stage]:
     """In rounds, each of which needs only the results of earlier ones. Dots go last, to use what the rest hold."""
-    rounds: dict[Node, int] = {}
+    rounds = nest.rounds(kernel.nodes, lambda _: True, online={})  # a tile's values are held, so no sum need be online
     stages: dict[tuple[int, object], _Stage] = {}
     for node in kernel.nodes:
-        rounds[node] = max((rounds[source] + isinstance(source, AxisOp) for source in node.inputs), default=0)
         if isinstance(node, AxisOp):
             axes = node.axes | {node.axis}
             shared = (node.axis, axes) if isinstance(node, Reduce) else node

@@ -12,13 +12,13 @@ from hlo.builder import Builder, combiner
 from hlo.dtypes import DType
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module
+from hlo.kernel.lower.reductions import combiner_opcode
 from hlo.passes.expand import complex_math
-from hlo.passes.expand.bitcast_convert import reinterpret
 from hlo.passes.expand.complex_math import Complex
 from hlo.passes.expand.expression import Expr, make_tuple, stack
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import remove_unused
-from hlo.passes.simplify.match import combiner_opcode
+from hlo.passes.simplify.layouts import as_logical_ops
 from hlo.shape import Shape, array, tuple_of
 
 # A Complex for a complex array, and an Expr for anything else. Inside an HLO tuple, a complex array is a nested pair.
@@ -146,13 +146,9 @@ def _convert(value: Value, dtype: DType) -> Value:
 def _same_bits(value: Value, source: Shape, target: Shape) -> Value:
     """A `bitcast`, between arrays laid out as the two shapes say."""
     memory = _to_memory(value, source) if source.dtype.is_complex else value.transpose(source.layout[::-1])
-    dtype = dtypes.component(target.dtype)
-    ratio = max(dtype.bits // memory.dtype.bits, 1)
-    count = memory.instruction.shape.size // ratio
-    memory = reinterpret(memory.reshape([count, ratio] if ratio > 1 else [count]), dtype)
-    if target.dtype.is_complex:
-        return _from_memory(memory.reshape(_memory_shape(target).dims), target)
-    return memory.reshape(_memory_shape(target).dims[:-1]).transpose(np.argsort(target.layout[::-1]).tolist())
+    real_target = _memory_shape(target) if target.dtype.is_complex else target
+    result = Expr(memory.builder, as_logical_ops(memory.instruction, real_target, memory.builder))
+    return _from_memory(result, target) if target.dtype.is_complex else result
 
 
 def bitcast_as_logical_ops(op: Instruction, x: Expr) -> Expr:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from hlo.builder import Builder
 from hlo.dtypes import S64
 from hlo.ir import Computation, Instruction, Module, branches, has_side_effect, post_order
+from hlo.kernel.lower.reductions import combiner_opcode
 from hlo.passes.loops.state import as_loop
 from hlo.passes.options import Options
-from hlo.passes.simplify.match import combiner_opcode, either_order, splat_value
+from hlo.passes.simplify.match import either_order, splat_value
 from hlo.shape import tuple_of
 
 _SPARSE = 8  # an array this many times as large as what is written to it is worth updating in place

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from hlo.builder import Builder
 from hlo.ir import Computation, Instruction, Module
+from hlo.kernel.lower.reductions import combiner_opcode
 from hlo.kernel.lower.updates import is_unique, new_values, overwrites
 from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.options import Options
-from hlo.passes.simplify.match import combiner_opcode
 from hlo.shape import array
 
 _SPARSE = 8  # an array this many times as large as what is written to it is worth updating in place

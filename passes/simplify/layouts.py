@@ -16,22 +16,23 @@ def decompose_bitcasts(module: Module, options: Options) -> bool:
             source = bitcast.operands[0]
             if bitcast not in computation.instructions or bitcast.dtype.is_complex != source.dtype.is_complex:
                 continue
-            substitute(computation, bitcast, _as_logical_ops(bitcast, Builder(computation, bitcast.metadata)))
+            build = Builder(computation, bitcast.metadata)
+            stored = build.transpose(source, reversed(source.shape.layout))
+            substitute(computation, bitcast, as_logical_ops(stored, bitcast.shape, build))
             changed = True
     return changed
 
 
-def _as_logical_ops(bitcast: Instruction, build: Builder) -> Instruction:
-    (x,) = bitcast.operands
-    x = build.transpose(x, reversed(x.shape.layout))
-    if x.dtype is not bitcast.dtype:
-        ratio = bitcast.dtype.itemsize // x.dtype.itemsize
+def as_logical_ops(x: Instruction, target: Shape, build: Builder) -> Instruction:
+    """The array of the target's shape and layout that has the bytes of `x` in row-major order. Both are real."""
+    if x.dtype is not target.dtype:
+        ratio = target.dtype.itemsize // x.dtype.itemsize
         x = build.reshape(x, (x.shape.size // ratio, ratio) if ratio > 1 else (x.shape.size,))
-        pieces = x.dtype.itemsize // bitcast.dtype.itemsize
+        pieces = x.dtype.itemsize // target.dtype.itemsize
         dims = (x.dims[0], pieces) if pieces > 1 else x.dims[:1]
-        x = build.op("bitcast-convert", x, shape=Shape(bitcast.dtype, dims, row_major(len(dims))))
-    major_first = bitcast.shape.layout[::-1]
-    x = build.reshape(x, [bitcast.dims[dimension] for dimension in major_first])
+        x = build.op("bitcast-convert", x, shape=Shape(target.dtype, dims, row_major(len(dims))))
+    major_first = target.layout[::-1]
+    x = build.reshape(x, [target.dims[dimension] for dimension in major_first])
     return build.transpose(x, map(major_first.index, range(len(major_first))))
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hlo.builder import Builder
-from hlo.ir import Computation, Instruction
-from hlo.ops import OPS
+from hlo.ir import Instruction
 
 
 def scalar_source(x: Instruction) -> Instruction | None:
@@ -35,14 +34,6 @@ def either_order(x: Instruction) -> Iterator[tuple[Instruction, Instruction]]:
     left, right = x.operands
     yield left, right
     yield right, left
-
-
-def combiner_opcode(computation: Computation) -> str | None:
-    """The commutative op that is all that a computation of two scalars does."""
-    root = computation.root
-    if len(root.operands) == 2 and set(root.operands) == set(computation.parameters) and OPS[root.opcode].commutative:
-        return root.opcode
-    return None
 
 
 class Broadcast(NamedTuple):

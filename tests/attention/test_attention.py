@@ -10,7 +10,7 @@ from hlo.kernel.ir import Dot
 from hlo.kernel.lower.kernel import lower_fusion
 from hlo.passes import pipeline
 from hlo.passes.fusion.kinds import PACK, kind_of
-from tests.attention.programs import PROGRAMS, causal, qkv, with_gradient
+from tests.attention.programs import PROGRAMS, causal, qkv, scored, with_gradient
 from tests.options import for_h100
 
 QUICK = {"causal", "hidden_rows", "softmax_where", "decoding", "grouped_heads", "length_in_an_array", "long_f32"}
@@ -117,3 +117,16 @@ def test_scores_that_grow_along_the_keys_at_every_rate(dtype, backend):
     got = np.asarray(hlo.hlo_jit(attend, backend=backend, mode="fast-compile")(*args), np.float64)
     rates, positions, values = (np.asarray(x, np.float64) for x in args)
     np.testing.assert_allclose(got, softmax(rates @ positions.T, axis=1) @ values, rtol=float(jnp.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("fill", [-jnp.inf, -1e30])
+@pytest.mark.parametrize("keep", [lambda i, j: i >= j, lambda i, j: (i >= j) & (i - j < 70), lambda i, j: j > i + 200])
+def test_the_cpu_skips_masked_keys_and_goes_back_for_wholly_masked_rows(keep, fill, monkeypatch):
+    monkeypatch.setattr("hlo.backends.cpu.tiling.choose_split", lambda *_: None)  # one head would else be split
+    fn = with_gradient(scored(lambda s, i, j: jnp.where(keep(i, j), s, fill)))
+    args = qkv(450, 500, 1, 1, dtype=jnp.float32)
+    kernels = [kernel for kernel in hlo.explain(fn, backend="cpu")(*args).kernels if "hlo_multiply" in kernel.code]
+    assert kernels and all("hidden" in kernel.code for kernel in kernels)
+    results = hlo.hlo_jit(fn, backend="cpu")(*args)
+    for got, want in list(zip(jax.tree.leaves(results), jax.tree.leaves(exact(fn, args))))[: 1 if fill < -1e38 else 4]:
+        np.testing.assert_allclose(got, want, atol=1e-4, rtol=1e-4)

@@ -19,8 +19,8 @@ from hlo.comparison import Mismatch
 from hlo.dtypes import DType
 from hlo.evaluate import Array, evaluate_instruction, flatten
 from hlo.ir import Computation, Instruction, Module, branches, post_order
+from hlo.kernel.lower.reductions import combiner_opcode
 from hlo.ops import ELEMENTWISE
-from hlo.passes.simplify.match import combiner_opcode
 from hlo.shape import Shape
 
 

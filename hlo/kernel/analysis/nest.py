@@ -6,7 +6,7 @@ loop, and so does an online sum with its maximum. A value that two loops need is
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from hlo.indexing import Var
@@ -31,6 +31,28 @@ def nest(kernel: Kernel, looped: Collection[Var]) -> list[Node | Loop]:
     return planner.scope(kernel.stores, frozenset(), set(), ())
 
 
+def rounds(
+    nodes: Iterable[Node], takes_loop: Callable[[AxisOp], bool], online: Mapping[Node, Reduce]
+) -> dict[Node, int]:
+    """The first round of loops in which each node can be computed. `nodes` come after their inputs.
+
+    An axis op that takes a loop is whole only in the next round, but an online sum can join its maximum.
+    """
+    starts: dict[Node, int] = {}
+    waits: dict[Node, frozenset[Node]] = {}  # the nearest axis ops with loops of their own that a node needs
+    for node in nodes:
+        needs = frozenset[Node]().union(*[waits[source] for source in node.inputs if source in waits])
+        starts[node] = max((starts[need] + 1 for need in needs), default=0)
+        if isinstance(node, AxisOp) and takes_loop(node):
+            row_max = online.get(node)
+            if row_max in needs and all(need is row_max or starts[need] < starts[row_max] for need in needs):
+                starts[node] = starts[row_max]
+            needs = frozenset((node,))
+        if needs:
+            waits[node] = needs
+    return starts
+
+
 @dataclass
 class _Planner:
     looped: list[Var]
@@ -42,24 +64,22 @@ class _Planner:
         closed = [axis for axis in self.looped if axis not in opened]
         plain: dict[int, list[Node]] = {}
         tasks: dict[tuple[int, Var], list[Node]] = {}
-        rounds: dict[Node, int] = {}  # for each axis op that gets a loop in this scope, which round it is in
-        waits: dict[Node, frozenset[Node]] = {}  # the nearest such axis ops that a node needs
-        for node in post_order(targets, lambda node: (source for source in node.inputs if source not in done)):
-            needs = frozenset[Node]().union(*[waits[source] for source in node.inputs if source in waits])
-            start = max((rounds[need] + 1 for need in needs), default=0)
-            missing = next((axis for axis in closed if axis in node.axes), None)
-            if isinstance(node, AxisOp) and node.axis in self.looped and not missing and node not in accumulating:
-                row_max = self.online.get(node)
-                if row_max in needs and all(need is row_max or rounds[need] < rounds[row_max] for need in needs):
-                    start = rounds[row_max]
-                rounds[node], needs = start, frozenset((node,))
+
+        def missing(node: Node) -> Var | None:
+            return next((axis for axis in closed if axis in node.axes), None)
+
+        def takes_loop(node: AxisOp) -> bool:
+            return node.axis in self.looped and not missing(node) and node not in accumulating
+
+        nodes = post_order(targets, lambda node: (source for source in node.inputs if source not in done))
+        for node, start in rounds(nodes, takes_loop, self.online).items():
+            axis = missing(node)
+            if isinstance(node, AxisOp) and takes_loop(node):
                 tasks.setdefault((start, node.axis), []).append(node)
-            elif missing is None:
+            elif axis is None:
                 plain.setdefault(start, []).append(node)
             elif isinstance(node, Store):
-                tasks.setdefault((start, missing), []).append(node)
-            if needs:
-                waits[node] = needs
+                tasks.setdefault((start, axis), []).append(node)
         statements: list[Node | Loop] = []
         for number in sorted({*plain, *(number for number, _ in tasks)}):
             statements += plain.get(number, ())

@@ -24,8 +24,13 @@ _SIMPLE = frozenset({"add", "multiply", "maximum", "minimum", "and", "or", "xor"
 _UNROLLED_WINDOW = 32  # pooling windows become plain elementwise code
 
 
+def combiner_opcode(computation: Computation) -> str | None:
+    """The opcode, if the computation is one associative op of its two parameters."""
+    return computation.root.opcode if simple_combiner(computation) else None
+
+
 def simple_combiner(computation: Computation) -> str | None:
-    """The op's name, if the computation is one associative op of its two parameters."""
+    """As `combiner_opcode`, but with an op on `pred` named as the logic that it is."""
     simple = _simple_combiners(computation)
     return simple[0] if simple and computation.root.opcode != "tuple" else None
 

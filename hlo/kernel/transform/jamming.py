@@ -203,7 +203,7 @@ def _loads_left(loads: Sequence[Load], digits: Sequence[Digit]) -> Iterator[int]
 
 
 def _breaks_runs(kernel: Kernel, digit: Digit) -> bool:
-    """Whether each copy would store only a few neighbouring elements."""
+    """What `has_gaps` would say after jamming by the digit, which is too costly to try for each digit."""
     first, second = constant(0), constant(digit.step)
     zeros = dict.fromkeys(kernel.axes, first)
     gaps = (

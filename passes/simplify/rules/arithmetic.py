@@ -7,8 +7,9 @@ import ml_dtypes
 from hlo.builder import Builder
 from hlo.dtypes import DType
 from hlo.ir import Instruction
+from hlo.kernel.lower.reductions import combiner_opcode
 from hlo.ops import ELEMENTWISE, OPS
-from hlo.passes.simplify.match import combiner_opcode, either_order, is_positive_zero, splat_value
+from hlo.passes.simplify.match import either_order, is_positive_zero, splat_value
 from hlo.passes.simplify.ranges import dtype_range
 from hlo.passes.simplify.rewriter import RuleSet
 

@@ -5,7 +5,8 @@ import math
 from hlo import dtypes
 from hlo.builder import Builder
 from hlo.ir import Instruction
-from hlo.passes.simplify.match import as_broadcast, combiner_opcode, is_positive_zero, spread
+from hlo.kernel.lower.reductions import combiner_opcode
+from hlo.passes.simplify.match import as_broadcast, is_positive_zero, spread
 from hlo.passes.simplify.rewriter import RuleSet
 
 RULES = RuleSet()

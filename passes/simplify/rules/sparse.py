@@ -9,10 +9,10 @@ from hlo.attributes import SliceDim
 from hlo.builder import Builder
 from hlo.dtypes import S64
 from hlo.ir import Computation, Instruction
+from hlo.kernel.lower.reductions import combiner_opcode
 from hlo.passes.simplify.match import (
     Broadcast,
     as_broadcast,
-    combiner_opcode,
     either_order,
     iota_dimension,
     is_positive_zero,
