@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import get_args
 from unittest import mock
 
-from bench import processes, suite, table
+from bench import processes, pytorch, suite, table
 from bench.trial import OURS, Plan, Row
 from hlo.backends.interface import backend_names
 from hlo.passes.options import Mode, Numerics
@@ -21,7 +21,7 @@ from hlo.passes.options import Mode, Numerics
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
-    sets = ", ".join(f"@{name}" for name in suite.SETS)
+    sets = ", ".join(f"@{name}" for name in (*suite.SETS, "torch"))
     add("names", nargs="*", default=["suite"], help=f"workloads, or the sets {sets} (default: @suite, the 24)")
     add("--jobs", type=int, default=1, help="workloads to compile at once, which inflates their compile times")
     add("--patience", type=float, default=600, metavar="SECONDS", help="the limit for each workload")
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-peers", action="store_true", help="time hlo_jit alone")
     add("--no-check", action="store_true", help="skip the check of accuracy")
     add("--quick", action="store_true", help="--no-peers and --no-check")
-    modes = ("eager", "default", "max-autotune")
+    modes = ("eager", "default", "reduce-overhead", "max-autotune")
     add("--torch", nargs="*", choices=modes, help="time PyTorch too, in these modes (default: eager and default)")
     add("--profile", action="store_true", help="list the time of each kernel")
     add("--cold", action="store_true", help="compile from an empty cache, then start again from the warm one")
@@ -55,9 +55,22 @@ def _cold_and_warm(names: list[str], plan: Plan, patience: float) -> Iterator[Ro
         yield row
 
 
+def _run_pytorch(parser: argparse.ArgumentParser, given: argparse.Namespace) -> int:
+    names = [name for word in given.names for name in (pytorch.NAMES if word == "@torch" else [word])]
+    if not set(pytorch.NAMES).issuperset(names):
+        parser.error("the models of @torch have a table of their own, so run them apart from other workloads")
+    if given.jobs < 1 or given.cold or given.hlo or "max-autotune" in (given.torch or ()):
+        parser.error("@torch needs at least one job, and takes no --cold, --hlo or --torch max-autotune")
+    from bench.pytorch import command
+
+    return command.run(names, given)
+
+
 def main() -> int:
     parser = _parser()
     given = parser.parse_args()
+    if {"@torch", *pytorch.NAMES}.intersection(given.names):
+        return _run_pytorch(parser, given)
     try:
         names = suite.resolve(given.names)
     except ValueError as error:

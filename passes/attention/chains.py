@@ -80,5 +80,10 @@ def has_exponential_total(scores: Scores) -> bool:
     return any((term.operands[0] if term.opcode == "convert" else term).opcode == "exponential" for term in terms)
 
 
+def is_worth_recomputing(scores: int, width: int, length: int) -> bool:
+    """Whether scores that several products read are fused. `length` is the shorter of their two sides."""
+    return scores >= _FEWEST_SCORES and _is_narrow(width, length, _LENGTH_TO_RECOMPUTE)
+
+
 def _is_narrow(width: int, length: int, ratio: int) -> bool:
     return width <= _WIDEST and ratio * max(width, _NARROWEST) <= length

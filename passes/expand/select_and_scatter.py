@@ -12,7 +12,7 @@ from hlo.passes.expand.rewriting import expand
 from hlo.passes.expand.scalar_computations import apply_to_arrays
 from hlo.passes.options import Options
 
-_MOST_OVERLAPPING_WINDOWS = 32  # past this, one scatter is less work than asking every window
+MOST_OVERLAPPING_WINDOWS = 32  # past this, one scatter is less work than asking every window
 _NOTHING = -1  # the position that padding has
 
 
@@ -35,11 +35,11 @@ def _expand(op: Instruction, x: Expr, source: Expr, initial: Expr) -> Expr:
     result = initial.broadcast(x.dims, ())
     overlaps = [-(-dim.size // dim.stride) for dim in window]
     is_dilated = any(dim.base_dilation > 1 or dim.window_dilation > 1 for dim in window)
-    if is_dilated or math.prod(overlaps) > _MOST_OVERLAPPING_WINDOWS:
+    if is_dilated or math.prod(overlaps) > MOST_OVERLAPPING_WINDOWS:
         return _scatter(result, chosen, source, op.attributes["scatter"])
     for lags in itertools.product(*(reversed(range(count)) for count in overlaps)):
-        was_selected = _spread(chosen, _NOTHING, window, lags, x.dims).equals(positions)
-        combined = apply_to_arrays(op.attributes["scatter"], [result, _spread(source, 0, window, lags, x.dims)])
+        was_selected = spread(chosen, _NOTHING, window, lags, x.dims).equals(positions)
+        combined = apply_to_arrays(op.attributes["scatter"], [result, spread(source, 0, window, lags, x.dims)])
         result = where(was_selected, combined, result)
     return result
 
@@ -56,7 +56,7 @@ def _chooser(select: Computation, dtype: DType, position_type: DType) -> Computa
     return scalar_computation("choose", [dtype, position_type] * 2, choose)
 
 
-def _spread(x: Expr, fill: int, window: Sequence[WindowDim], lags: Sequence[int], dims: Sequence[int]) -> Expr:
+def spread(x: Expr, fill: int, window: Sequence[WindowDim], lags: Sequence[int], dims: Sequence[int]) -> Expr:
     """For each input element, `x` at the window that comes `lags` before the last one to start at or before it."""
     interleaved = [size for extent, dim in zip(x.dims, window) for size in (extent, dim.stride)]
     stretched = [extent * dim.stride for extent, dim in zip(x.dims, window)]

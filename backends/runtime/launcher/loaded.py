@@ -98,10 +98,10 @@ class LoadedProgram:
 
     def _launcher(self, addresses: Sequence[int], stream: ctypes.c_void_p | None) -> Callable[[], None]:
         slots = (ctypes.c_void_p * len(addresses))(*addresses)
+        return lambda: self.launch(slots, stream)
+
+    def launch(self, slots: bytes | ctypes.Array[Any], stream: ctypes.c_void_p | int | None) -> None:
+        """Runs on the caller's memory. `slots` holds the address of each parameter, each result and the arena."""
         message = ctypes.create_string_buffer(512)
-
-        def launch() -> None:
-            if status := self._library.hlo_run(self._handle, slots, stream, message, len(message)):
-                raise (OutOfMemoryError if status == 1 else InternalError)(message.value.decode())
-
-        return launch
+        if status := self._library.hlo_run(self._handle, slots, stream, message, len(message)):
+            raise (OutOfMemoryError if status == 1 else InternalError)(message.value.decode())

@@ -1,0 +1,77 @@
+"""Runs each model in a process of its own, and prints the table."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import asdict
+from pathlib import Path
+
+from bench.pytorch.trial import EAGER, GRAPHS, INDUCTOR, OURS, Plan, Row, measure
+
+_KERNELS_SHOWN = 30
+_PEERS = {"eager": EAGER, "default": INDUCTOR, "reduce-overhead": GRAPHS}
+_ROUNDING_OF_F32 = 1e-5  # an error below this is no fault, however exact eager PyTorch happens to be
+
+
+def _measured(name: str, plan: Plan) -> Row:
+    try:
+        return measure(name, plan)
+    except Exception as error:
+        print(f"{name}: {traceback.format_exc(limit=-8)}", file=sys.stderr, flush=True)
+        return Row(name, failure=f"{type(error).__name__}: {error}".splitlines()[0])
+
+
+def _speedup(row: Row) -> float | None:
+    peers = [time for who, time in row.times_us.items() if who != OURS]
+    return min(peers) / row.times_us[OURS] if peers else None
+
+
+def _is_inaccurate(row: Row) -> bool:
+    return EAGER in row.errors and not row.errors[OURS] <= max(2 * row.errors[EAGER], _ROUNDING_OF_F32)
+
+
+def _render(row: Row) -> str:
+    if row.failure:
+        return f"{row.name:20}FAILED: {row.failure}"
+    speedup = f"{_speedup(row):.2f} times the best peer" if _speedup(row) else ""
+    lines = [f"{row.name:20}{speedup}{'  INACCURATE' * _is_inaccurate(row)}"]
+    for who, time in row.times_us.items():
+        error = f"{row.errors[who]:9.1e} error" if who in row.errors else ""
+        peak = f"{row.peak_bytes[who] / 1e6:8.0f} MB at the peak" if who in row.peak_bytes else ""
+        lines.append(f"    {who:16}{time:10.0f} us{row.first_call_seconds[who]:7.1f} s first call{error}{peak}")
+    if row.profile:
+        lines.append(f"    {sum(time for _, time, _ in row.profile):10.1f} us on the device, of which:")
+        lines += [f"    {time:10.1f} us {calls:6} x  {name:.110}" for name, time, calls in row.profile[:_KERNELS_SHOWN]]
+    return "\n".join(lines)
+
+
+def run(names: Sequence[str], given: argparse.Namespace) -> int:
+    peers = () if given.no_peers or given.quick else tuple(_PEERS[mode] for mode in given.torch or _PEERS)
+    plan = Plan(
+        options={"backend": given.backend, "mode": given.mode, "numerics": given.numerics},
+        peers=peers,
+        small=given.small,
+        check=not (given.no_check or given.quick),
+        profile=given.profile,
+        warm=given.warm,
+        lock=os.environ.get("HLO_BENCH_LOCK") or str(Path(tempfile.gettempdir(), f"hlo-bench-{os.getuid()}.lock")),
+    )
+    rows = []
+    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for future in as_completed([pool.submit(_measured, name, plan) for name in names]):
+            rows.append(future.result())
+            print(_render(rows[-1]), flush=True)
+            if given.json:
+                given.json.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n", encoding="utf-8")
+    if speedups := [speedup for row in rows if not _is_inaccurate(row) and (speedup := _speedup(row))]:
+        mean, least = statistics.geometric_mean(speedups), min(speedups)
+        device = next(row.device for row in rows if row.device)
+        print(f"{device}; geometric mean speed-up {mean:.2f} over {len(speedups)} of {len(rows)}, least {least:.2f}")
+    return int(any(row.failure or _is_inaccurate(row) for row in rows))

@@ -1,0 +1,1 @@
+"""The PyTorch front end. Nothing outside it imports PyTorch."""

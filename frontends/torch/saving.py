@@ -1,0 +1,42 @@
+"""Chooses what the forward pass saves for the backward one. PyTorch's minimum cut decides, with some guidance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
+
+from hlo.frontends.torch.attention import attention_backward
+from hlo.frontends.torch.nodes import is_view, tensors_of
+from hlo.frontends.torch.randomness import draw_seed, share_seeds
+from hlo.frontends.torch.rules import RULES
+from hlo.ir import post_order
+
+aten = torch.ops.aten
+
+_MASK = 7  # among the arguments of `attention_backward`
+
+
+def partition(joint: fx.GraphModule, examples: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    share_seeds(joint.graph)
+    for node in joint.graph.find_nodes(op="call_function", target=draw_seed):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    _recompute_masks(joint.graph)
+    return min_cut_rematerialization_partition(joint, examples, **options)  # type: ignore[no-any-return]
+
+
+def _recompute_masks(graph: fx.Graph) -> None:
+    """A kernel skips masked blocks only if it sees the comparison of positions that the mask was made from."""
+    masks = [node.args[_MASK] for node in graph.find_nodes(op="call_function", target=attention_backward)]
+
+    def is_cheap(node: fx.Node | None) -> bool:
+        if node is None or node.target not in RULES or node.target.namespace == "hlo":
+            return False
+        sources = (x for source in node.all_input_nodes for x in tensors_of(source))
+        return is_view(node) or not any(x.is_floating_point() and x.dim() for x in sources)
+
+    for node in post_order(filter(is_cheap, masks), lambda node: filter(is_cheap, node.all_input_nodes)):
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
