@@ -2,22 +2,50 @@
 
 Expressions are kept in a canonical form, so that a reshape and its inverse cancel and equal addresses are equal.
 The dividend of every division is non-negative, so truncating and flooring hardware agree.
+
+Fusion lowers the same indices thousands of times, so results are kept, by the identity of their operands.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import lru_cache, wraps
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_MOST_KEPT = 60_000  # results, of about 500 bytes each
+_kept: dict[Hashable, tuple[Any, object]] = {}  # each with its operands, so that their identities are not reused
+
+
+def _keep(key: Hashable, result: T, operands: object) -> T:
+    if len(_kept) >= _MOST_KEPT:
+        _kept.clear()
+    _kept[key] = result, operands
+    return result
+
+
+def _kept_by_identity(operation: Callable[[Expr, Any], T]) -> Callable[[Expr, Any], T]:
+    """For an operation on an expression and a plain value. Equal expressions will not do: their ranges may differ."""
+
+    @wraps(operation)
+    def look_up(expr: Expr, value: Any) -> T:
+        key = operation, id(expr), value
+        found = _kept.get(key)
+        return found[0] if found else _keep(key, operation(expr, value), expr)
+
+    return look_up
 
 
 class Atom:
     """One term of an expression. `text` is its identity, so the variables of one kernel need distinct names."""
 
-    __slots__ = ("high", "low", "text", "variables")
+    __slots__ = ("_expr", "high", "low", "text", "variables")
 
     def __init__(self, text: str, low: int, high: int, variables: frozenset[Var]) -> None:
         self.text, self.low, self.high, self.variables = text, low, high, variables
+        self._expr: Expr | None = None
 
     def __hash__(self) -> int:
         return hash(self.text)
@@ -30,21 +58,25 @@ class Atom:
 
     @property
     def expr(self) -> Expr:
-        return constant(self.low) if self.low == self.high else Expr(((self, 1),), 0)
+        if self._expr is None:
+            self._expr = constant(self.low) if self.low == self.high else Expr(((self, 1),), 0)
+        return self._expr
 
 
 class Var(Atom):
     """An integer from `low` to `high`, both included."""
 
-    __slots__ = ()
+    __slots__ = ("size",)
 
     def __init__(self, name: str, low: int, high: int) -> None:
-        self.text = name
+        self.text, self.size = name, high - low + 1
         super().__init__(name, low, high, frozenset((self,)))
 
-    @property
-    def size(self) -> int:
-        return self.high - self.low + 1
+
+@lru_cache(maxsize=4096)
+def axis(name: str, size: int) -> Var:
+    """A variable from zero. Kernels that share it also share what has been worked out about its expressions."""
+    return Var(name, 0, size - 1)
 
 
 class Division(Atom):
@@ -103,8 +135,12 @@ class Expr:
 
     def __add__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
-            return Expr(self.terms, self.offset + other) if other else self
+            return self._shifted(other) if other else self
         return weighted_sum(((self, 1), (other, 1)))
+
+    @_kept_by_identity
+    def _shifted(self, amount: int) -> Expr:
+        return Expr(self.terms, self.offset + amount) if self.terms else constant(self.offset + amount)
 
     def __sub__(self, other: Expr | int) -> Expr:
         return self + other * -1
@@ -112,11 +148,13 @@ class Expr:
     def __rsub__(self, other: int) -> Expr:
         return self * -1 + other
 
+    @_kept_by_identity
     def __mul__(self, factor: int) -> Expr:
         if factor in (0, 1):
             return self if factor else ZERO
         return Expr(tuple((atom, coefficient * factor) for atom, coefficient in self.terms), self.offset * factor)
 
+    @_kept_by_identity
     def __floordiv__(self, divisor: int) -> Expr:
         if divisor == 1:
             return self
@@ -133,6 +171,7 @@ class Expr:
                 return whole + inner.base // divisor % (inner.divisor // divisor)
         return whole + Division(rest, divisor, remainder=False).expr
 
+    @_kept_by_identity
     def __mod__(self, divisor: int) -> Expr:
         if divisor == 1:
             return ZERO
@@ -150,6 +189,12 @@ class Expr:
     def substitute(self, values: Mapping[Var, Expr]) -> Expr:
         if self.variables.isdisjoint(values):
             return self
+        given = [values.get(variable) for variable in self.variables]
+        key = "substitute", id(self), *map(id, given)
+        found = _kept.get(key)
+        return found[0] if found else _keep(key, self._substituted(values), (self, given))
+
+    def _substituted(self, values: Mapping[Var, Expr]) -> Expr:
         parts = []
         for atom, coefficient in self.terms:
             if isinstance(atom, Division):
@@ -182,19 +227,38 @@ Index = tuple[Expr, ...]  # one expression for each dimension of an array
 ZERO = Expr((), 0)
 
 
+@lru_cache(maxsize=4096, typed=True)
 def constant(value: int) -> Expr:
-    return Expr((), value)
+    return Expr((), value) if value else ZERO
 
 
 def weighted_sum(parts: Iterable[tuple[Expr, int]]) -> Expr:
     """The sum of `expr * weight`, with the digits of one number put back together."""
+    parts = [part for part in parts if part[0] is not ZERO]
+    key = tuple([(id(expr), weight) for expr, weight in parts])
+    found = _kept.get(key)
+    return found[0] if found else _keep(key, _summed(parts), parts)
+
+
+def _summed(parts: Iterable[tuple[Expr, int]]) -> Expr:
     total = _collect(parts)
     for _ in total.terms:  # each round joins two digits
         joined = _join_digits(total) if len(total.terms) > 1 else None
         if joined is None:
             break
         total = joined
-    return total
+    return _interned(total)
+
+
+def _interned(expr: Expr) -> Expr:
+    """One object for a sum of the same atoms, however it was reached."""
+    if not expr.terms:
+        return constant(expr.offset)
+    if atom := expr.atom:
+        return atom.expr
+    key = "sum", expr.offset, *[(id(atom), coefficient) for atom, coefficient in expr.terms]
+    found = _kept.get(key)
+    return found[0] if found else _keep(key, expr, None)
 
 
 def _collect(parts: Iterable[tuple[Expr, int]]) -> Expr:
@@ -225,12 +289,13 @@ def _join_digits(expr: Expr) -> Expr | None:
     return None
 
 
+@_kept_by_identity
 def _split(expr: Expr, divisor: int) -> tuple[Expr, Expr]:
     """(whole, rest) with expr == whole * divisor + rest, and the least value of rest in [0, divisor)."""
     whole = tuple((atom, c // divisor) for atom, c in expr.terms if c % divisor == 0)
     rest = Expr(tuple(term for term in expr.terms if term[1] % divisor), expr.offset) if whole else expr
     carried = rest.low // divisor
-    return Expr(whole, carried), rest - carried * divisor
+    return _interned(Expr(whole, carried)), _interned(rest - carried * divisor)
 
 
 def _factor(expr: Expr, divisor: int) -> tuple[int, Expr, Expr] | None:

@@ -133,6 +133,15 @@ class Compute(Node):
     operands: tuple[Node, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
 
+    def __post_init__(self) -> None:
+        self.inputs, self.axes = self.operands, self.operands[0].axes
+        for operand in self.operands:
+            if not operand.axes <= self.axes:
+                self.axes |= operand.axes
+
+    def parts(self) -> Iterator[Node | Expr]:
+        return iter(self.operands)
+
     def attribute(self, name: str, default: Any = None) -> Any:
         return dict(self.attributes).get(name, default)
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 from hlo.ir import Instruction
 from hlo.kernel.ir import Kernel, Load, Refusal
-from hlo.kernel.lower.kernel import lower
+from hlo.kernel.lower.kernel import lower_counting
 from hlo.kernel.lower.region import Region
 from hlo.kernel.lower.updates import update_of
 from hlo.passes.fusion.groups import Group
@@ -15,6 +15,30 @@ from hlo.passes.options import Options
 from hlo.passes.simplify.structure import Representatives, kernel_key
 
 _STEPS_PER_MEMBER = 12  # lowering takes more where stencils are stacked
+_STEPS_PER_INSTRUCTION = 25
+_FREE_STEPS = 150_000  # a few seconds
+_MEMBERS_FORMED_PER_STEP = 8
+_CHARACTERS_PER_STEP = 16  # of an index expression
+
+OVER_BUDGET = "fusion had spent its budget of compile time"
+
+
+class Budget:
+    """Bounds the search by the program's size. It counts steps of lowering, so that the outcome is deterministic."""
+
+    def __init__(self) -> None:
+        self._granted, self.spent = _FREE_STEPS, 0
+
+    def grant(self, instructions: int) -> None:
+        """For one more computation. What an earlier one overdrew is forgiven."""
+        self._granted = max(self._granted, self.spent) + _STEPS_PER_INSTRUCTION * instructions
+
+    def spend_on_forming(self, group: Group) -> None:
+        self.spent += 1 + len(group.members) // _MEMBERS_FORMED_PER_STEP
+
+    def is_spent(self, *, essential: bool) -> bool:
+        """Merges into a lone consumer are essential: they gain most for their cost, and may overdraw."""
+        return self.spent > self._granted * (2 if essential else 1)
 
 
 class Estimator:
@@ -22,6 +46,7 @@ class Estimator:
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.budget = Budget()
         self._representatives = Representatives()
         self._kinds: dict[Hashable, int] = {}
         self._kind_of: dict[Instruction, int] = {}
@@ -44,7 +69,10 @@ class Estimator:
     def _measure(self, group: Group) -> float:
         inputs = {value: value.shape for value in group.inputs}
         region = Region(group.members, inputs, group.roots, [root.shape for root in group.roots], self.options.strict)
-        kernel = lower(region, budget=_STEPS_PER_MEMBER * len(group.members) + 200)
+        most = _STEPS_PER_MEMBER * len(group.members) + 200
+        self.budget.spent += most // 2  # a refusal may take any number up to the most
+        kernel, steps = lower_counting(region, most)
+        self.budget.spent += steps + _index_work(kernel) - most // 2
         target = self.options.target
         copied = sum(_copied_bytes(kernel, group, root) for root in group.roots if update_of(root))
         return self.options.cost.kernel_seconds(kernel, target) + 2 * copied / target.bytes_per_second
@@ -60,6 +88,11 @@ class Estimator:
             key.append(-1 - self._kind_of[member])
             numbers[member] = len(numbers)
         return tuple(key), tuple(numbers[root] for root in group.roots)
+
+
+def _index_work(kernel: Kernel) -> int:
+    """Nested divisions, as from stacked pads and strided slices, take far longer to analyse than to count."""
+    return sum(len(expr.text) for x in kernel.accesses for expr in (x.address, *x.guard)) // _CHARACTERS_PER_STEP
 
 
 def _copied_bytes(kernel: Kernel, group: Group, root: Instruction) -> int:

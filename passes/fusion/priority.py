@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from hlo.ir import Computation, Instruction, Module
@@ -13,7 +13,7 @@ from hlo.kernel.lower.products import is_thin
 from hlo.kernel.lower.updates import update_of
 from hlo.passes.context import Context
 from hlo.passes.fusion import reasons
-from hlo.passes.fusion.estimator import Estimator
+from hlo.passes.fusion.estimator import OVER_BUDGET, Estimator
 from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
 from hlo.passes.fusion.outline import outline, scheduled_computations, targets_of
 from hlo.passes.options import Options
@@ -26,6 +26,11 @@ _SLOWER = "the fused kernel would be slower than the separate ones"
 _NEGLIGIBLE = 64  # two kernels that share less than one part in this many of their bytes are left to packing
 _LARGE_WEIGHTS = 1 << 20  # bytes
 _SMALL_PRODUCT = 1 << 12  # elements; products of operands this small may share a kernel whatever their shapes
+_SLIGHT_LAUNCHES, _SLIGHT_SECONDS = 2, 4e-6  # a gain below either is within the error of the cost model
+_TIE = 1.02  # gains within this factor count as equal
+_STALE = 1.5  # a slight move whose groups have grown by this factor goes back into the queue
+_MOST_REFUSALS = 3
+_COPIED_OPS_PER_LAUNCH = 200  # as long to compile as a few kernels, and as long to run in one thread as a launch
 
 
 def fuse(module: Module, options: Options) -> bool:
@@ -33,6 +38,7 @@ def fuse(module: Module, options: Options) -> bool:
     estimator, changed = Estimator(options), False
     for computation in scheduled_computations(module):
         groups = Groups(computation, options)
+        estimator.budget.grant(len(groups.order))
         # A producer that has become a second result of some kernel can no longer be recomputed where it is needed,
         # so the merges that leave nothing in memory go first.
         queue = _Queue(groups, estimator)
@@ -48,52 +54,96 @@ class _Plan(NamedTuple):
     reordering: Reordering | None = None
 
 
+class _Verdict(NamedTuple):
+    """What came of a move when it was last weighed. Its groups may have grown since, but it seldom matters."""
+
+    shortfall: float = 0  # of its gain, against the optimistic one
+    refusals: int = 0
+
+
+_Move = tuple[Group, ...]
+_Rank = tuple[int, float]  # a tier, and the order within it; the least goes first
+_WORTHY, _SLIGHT, _RETRIED = range(3)
+
+
 class _Queue:
     """A move is one group, to be copied into all its consumers, or a pair, to become one.
 
-    Moves enter with an optimistic gain, and get their true one only when they reach the front.
+    Moves enter with an optimistic gain, and get their true one only when they reach the front. Weighing a move means
+    lowering its kernels, so the order also keeps that work near n log n. Moves that save little more than a launch go
+    smallest first, as in building a Huffman tree, and those that were refused wait until their neighbours settle.
     """
 
     def __init__(self, groups: Groups, estimator: Estimator) -> None:
         self.groups, self.estimator, self.pairs = groups, estimator, False
         self.absorbed: dict[tuple[Group, Group], Group] = {}  # a consumer, with a copy of its producer in it
-        self.refused: set[tuple[Group, ...]] = set()
+        self.refused: set[_Move] = set()
+        self.verdicts: dict[Hashable, _Verdict] = {}
         self.target = estimator.options.target
-        self.heap: list[tuple[float, int, tuple[Group, ...]]] = []
+        self.slight = max(_SLIGHT_LAUNCHES * self.target.launch_seconds, _SLIGHT_SECONDS)
+        self.heap: list[tuple[_Rank, int, float, _Move]] = []
         self.counter = itertools.count()
-        self.queued: set[tuple[Group, ...]] = set()
+        self.queued: set[_Move] = set()
 
     def drain(self, *, pairs: bool) -> None:
         self.pairs = pairs
         for group in self.groups:
             self._offer_around(group)
         while self.heap:
-            _, _, move = heapq.heappop(self.heap)
+            rank, _, hoped, move = heapq.heappop(self.heap)
             self.queued.discard(move)
             if any(group.is_replaced for group in move):
                 continue
             involved = move if len(move) == 2 else (*self.groups.consumers(*move), *move)
             if involved in self.refused:
                 continue
-            try:
-                plan = self._copy_into_consumers(*move) if len(move) == 1 else self._merge(*move)
-                gain = sum(map(self.estimator.seconds, plan.old)) - sum(map(self.estimator.seconds, plan.new))
-                if gain <= 0:
-                    raise Refusal(_SLOWER)
-            except Refusal as refusal:
-                self.refused.add(involved)
-                if len(move) == 1 or move[1] in self.groups.consumers(move[0]):
-                    move[0].refusals[str(refusal)] = None
-                continue
-            if self.heap and gain < -self.heap[0][0] * 0.999:
-                self._offer(move, gain)
-            elif self.estimator.options.allows("fuse", move[0].roots[0]):
-                self._apply(plan)
+            if rank[0] == _SLIGHT and _size(involved, move) > _STALE * rank[1]:
+                self._offer(move, hoped)
+            elif weighed := self._weigh(move, involved, hoped):
+                plan, gain = weighed
+                if rank[0] == _WORTHY and self.heap and self.heap[0][0] < (_WORTHY, -gain * _TIE):
+                    self._offer(move, hoped)
+                elif self.estimator.options.allows("fuse", move[0].roots[0]):
+                    self._apply(plan)
 
-    def _offer(self, move: tuple[Group, ...], gain: float) -> None:
-        if move not in self.queued:
-            self.queued.add(move)
-            heapq.heappush(self.heap, (-gain, next(self.counter), move))
+    def _weigh(self, move: _Move, involved: _Move, hoped: float) -> tuple[_Plan, float] | None:
+        """The move's plan and the time that it saves, unless it is refused."""
+        key = self._identity(move)
+        try:
+            if self.estimator.budget.is_spent(essential=len(move) == 1 and len(involved) == 2):
+                raise Refusal(OVER_BUDGET)
+            plan = self._copy_into_consumers(*move, hoped) if len(move) == 1 else self._merge(*move)
+            gain = sum(map(self.estimator.seconds, plan.old)) - sum(map(self.estimator.seconds, plan.new))
+            if gain <= 0:
+                raise Refusal(_SLOWER)
+        except Refusal as refusal:
+            self.refused.add(involved)
+            self.verdicts[key] = _Verdict(0, self.verdicts.get(key, _Verdict()).refusals + 1)
+            if len(move) == 1 or move[1] in self.groups.consumers(move[0]):
+                move[0].refusals[str(refusal)] = None
+            return None
+        self.verdicts[key] = _Verdict(hoped - gain)
+        return plan, gain
+
+    def _identity(self, move: _Move) -> Hashable:
+        """What a move still has in common with an earlier one, after other merges have replaced its groups."""
+        return *(group.roots[-1] for group in move), len(self.groups.consumers(move[0])), self.pairs
+
+    def _offer(self, move: _Move, hoped: float) -> None:
+        if move in self.queued:
+            return
+        verdict = self.verdicts.get(self._identity(move), _Verdict())
+        gain = hoped - verdict.shortfall
+        if verdict.refusals >= _MOST_REFUSALS:
+            return
+        if verdict.refusals:
+            rank: _Rank = _RETRIED + verdict.refusals, -gain
+        elif gain > self.slight:
+            rank = _WORTHY, -gain
+        else:
+            rank = _SLIGHT, _size(move if len(move) == 2 else (*self.groups.consumers(*move), *move), move)
+        self.queued.add(move)
+        heapq.heappush(self.heap, (rank, next(self.counter), hoped, move))
 
     def _offer_around(self, group: Group) -> None:
         if not group.fusible:
@@ -133,24 +183,30 @@ class _Queue:
                 found += ordered[max(own - _SIBLINGS, 0) : own + _SIBLINGS + 1]
         return (other for other in dict.fromkeys(found) if other.fusible and other is not group)
 
-    def _copy_into_consumers(self, producer: Group) -> _Plan:
+    def _copy_into_consumers(self, producer: Group, hoped: float) -> _Plan:
         consumers = self.groups.consumers(producer)
         fusible = [consumer for consumer in consumers if consumer.fusible]
         if not fusible or any(self.groups.is_needed_outside(root, fusible) for root in producer.roots):
             raise Refusal("it is needed in memory")
         if len(consumers) > 1 and producer.products:
             raise Refusal("its matrix product would be computed more than once")
+        unweighed = [consumer for consumer in consumers if (producer, consumer) not in self.absorbed]
+        for consumer in unweighed:
+            self.absorbed[producer, consumer] = self._form(consumer.roots, producer, consumer)
+        plan = _Plan([producer, *consumers], [self.absorbed[producer, consumer] for consumer in consumers])
+        copied = sum(map(self._ops, plan.new)) - sum(map(self._ops, plan.old))
+        if copied * self.target.launch_seconds > _COPIED_OPS_PER_LAUNCH * hoped:
+            raise Refusal("its copies would be too much code for the time that they save")
         seconds = self.estimator.seconds
         spare = seconds(producer)
-        for consumer in sorted(
-            consumers, key=lambda consumer: ((producer, consumer) not in self.absorbed, not consumer.products)
-        ):
-            if (producer, consumer) not in self.absorbed:
-                self.absorbed[producer, consumer] = self._form(consumer.roots, producer, consumer)
+        for consumer in sorted(consumers, key=lambda one: (one in unweighed, not one.products, len(one.members))):
             spare -= max(seconds(self.absorbed[producer, consumer]) - seconds(consumer), 0)
             if spare < -seconds(producer):  # the other consumers cannot win that back
                 raise Refusal(_SLOWER)
-        return _Plan([producer, *consumers], [self.absorbed[producer, consumer] for consumer in consumers])
+        return plan
+
+    def _ops(self, group: Group) -> int:
+        return len(group.members) - len(self.groups.free.intersection(group.members))
 
     def _merge(self, one: Group, other: Group) -> _Plan:
         first, last = sorted((one, other), key=lambda group: group.position)
@@ -166,6 +222,7 @@ class _Queue:
             raise Refusal("the kernel would be too large")
         _require_like_products(*parts)
         group = self.groups.form(roots, parts[0].members | parts[1].members, {*parts[0].inputs, *parts[1].inputs})
+        self.estimator.budget.spend_on_forming(group)
         if len(group.inputs) + len(roots) > _MAX_ARRAYS:
             raise Refusal("the kernel would have too many operands")
         targets = targets_of(roots)
@@ -186,6 +243,11 @@ class _Queue:
             self.groups.move_after([*moves.before, *plan.new, *moves.after], moves.position)
         for group in plan.new:
             self._offer_around(group)
+
+
+def _size(involved: _Move, move: _Move) -> int:
+    """Roughly the instructions that weighing the move lowers."""
+    return sum(len(group.members) for group in involved) + (len(involved) - 2) * len(move[0].members)
 
 
 def _read_other_weights(one: Group, other: Group) -> bool:

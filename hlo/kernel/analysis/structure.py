@@ -19,7 +19,7 @@ class Structure:
 
 
 def points(axes: Iterable[Var]) -> int:
-    return math.prod(axis.size for axis in axes)
+    return math.prod([axis.size for axis in axes])
 
 
 def work(axis_op: AxisOp) -> int:

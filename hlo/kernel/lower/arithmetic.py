@@ -128,8 +128,16 @@ def _elementwise(lowering: Lowering, op: Instruction, index: Index, guard: Guard
     operands = []
     for operand in op.operands:
         operands.append((yield Request(operand, index, guard) if operand.dims else Request(operand, (), ())))
+    return value_of(lowering, op, operands)
+
+
+def value_of(lowering: Lowering, op: Instruction, operands: Sequence[Node]) -> Node:
+    """An elementwise op of the region, given its operands' values."""
+    dtype = op.shape.dtype
+    if not dtype.is_float and not op.attributes and op.opcode != "convert" and not operands[0].dtype.is_float:
+        return lowering.graph.compute(op.opcode, dtype, *operands)  # most of a random number generator
     value = None
-    if op.dtype.is_float and op.opcode in ("add", "subtract", "exponential"):
+    if dtype.is_float and op.opcode in ("add", "subtract", "exponential"):
         value = _contract(lowering, op, operands)
     is_marked = marks.APPROXIMATE.is_on(op)
     approximate = (is_narrow(op.dtype) or is_marked) and not lowering.region.strict

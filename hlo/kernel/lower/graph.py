@@ -92,7 +92,9 @@ class Graph:
 
     def compute(self, opcode: str, dtype: DType, *operands: Node, **attributes: Any) -> Node:
         folded = self._fold(opcode, dtype, operands, attributes) if not dtype.is_float or opcode == "select" else None
-        return folded or self.make(Compute, dtype, opcode, operands, tuple(sorted(attributes.items())))
+        return folded or self.make(
+            Compute, dtype, opcode, operands, tuple(sorted(attributes.items())) if attributes else ()
+        )
 
     def convert(self, node: Node, dtype: DType) -> Node:
         if node.dtype is dtype:

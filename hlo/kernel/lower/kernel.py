@@ -11,6 +11,7 @@ from hlo.kernel.ir import Buffer, Constant, Guard, Kernel, Node, Refusal, Result
 from hlo.kernel.lower import arithmetic, joins, ordered, products, reductions, updates, views
 from hlo.kernel.lower.place import place, written
 from hlo.kernel.lower.region import Lowering, Region, Request, Rule, Steps, region_of
+from hlo.ops import ELEMENTWISE
 
 T = TypeVar("T")
 
@@ -37,9 +38,15 @@ def lower_fusion(fusion: Instruction, *, strict: bool = False) -> Kernel:
 
 def lower(region: Region, *, budget: int | None = None) -> Kernel:
     """The region's kernel. Raises `Refusal` if it has none, or if it takes more than `budget` steps to make."""
+    return lower_counting(region, budget)[0]
+
+
+def lower_counting(region: Region, budget: int | None) -> tuple[Kernel, int]:
+    """Also gives the steps that it took."""
     lowering, rule = (Lowering(region), joins.stores) if joins.is_even_join(region) else (place(region), _stores)
-    stores = Driver(lowering, budget).run(rule(lowering))
-    return Kernel.over(lowering.axes, stores)
+    driver = _RegionDriver(lowering, budget)
+    stores = driver.run(rule(lowering))
+    return Kernel.over(lowering.axes, stores), driver.steps
 
 
 def _stores(lowering: Lowering) -> updates.Stores:
@@ -66,6 +73,7 @@ class Driver:
 
     def __init__(self, lowering: Lowering, budget: int | None) -> None:
         self.lowering, self.budget = lowering, budget
+        self.steps = 0
         self.answers: dict[Request, Node] = {}
         self.numbers = {instruction: number for number, instruction in enumerate(lowering.region.inputs)}
 
@@ -81,6 +89,7 @@ class Driver:
                 stack.pop()
                 if asked is not None:
                     self.answers[asked] = answer
+                    self.steps += 1
                 continue
             answer = self.answers.get(request) or self.leaf(*request)
             if answer is None:
@@ -89,7 +98,7 @@ class Driver:
         return result
 
     def rule(self, op: Instruction) -> Rule:
-        if self.budget is not None and len(self.answers) > self.budget:
+        if self.budget is not None and self.steps > self.budget:
             raise Refusal("it would compute too many copies of the same values")
         if op.opcode not in RULES:
             raise Refusal(f"a kernel cannot read from {op.describe()}")
@@ -106,3 +115,33 @@ class Driver:
         if op.opcode == "constant" and op.shape.size == 1:
             return graph.make(Constant, op.dtype, op.attributes["literal"].value.tobytes())
         return None
+
+
+class _RegionDriver(Driver):
+    """Takes all the elementwise ops that share an index in one rule, as hashing an index costs more than such an op."""
+
+    def __init__(self, lowering: Lowering, budget: int | None) -> None:
+        super().__init__(lowering, budget)
+        self._values: dict[tuple[Index, Guard], dict[Instruction, Node]] = {}
+
+    def rule(self, op: Instruction) -> Rule:
+        usual = super().rule(op)
+        return self._elementwise if op.opcode in ELEMENTWISE else usual
+
+    def _elementwise(self, lowering: Lowering, root: Instruction, index: Index, guard: Guard) -> Steps:
+        values = self._values.setdefault((index, guard), {})
+        pending = [] if root in values else [root]
+        while pending:
+            op = pending[-1]
+            for operand in op.operands:
+                if operand in values:
+                    continue
+                is_here = operand.shape.dims or not (index or guard)
+                if is_here and operand.opcode in ELEMENTWISE and operand not in self.numbers:
+                    pending.append(operand)
+                    break
+                values[operand] = yield Request(operand, index, guard) if is_here else Request(operand, (), ())
+            else:
+                values[pending.pop()] = arithmetic.value_of(lowering, op, [values[x] for x in op.operands])
+                self.steps += op is not root
+        return values[root]

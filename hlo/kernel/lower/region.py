@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Mapping, 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hlo import marks
+from hlo import indexing, marks
 from hlo.indexing import ZERO, Expr, Index, Var
 from hlo.ir import Instruction
 from hlo.kernel.ir import Guard, Node, axes_of
@@ -53,7 +53,7 @@ class Lowering:
     def new_axis(self, size: int, *, bound: bool = False) -> Expr:
         if size == 1:
             return ZERO
-        self.axes.append(Var(f"x{len(self.axes)}", 0, size - 1))
+        self.axes.append(indexing.axis(f"x{len(self.axes)}", size))
         if bound:
             self.bound.append(self.axes[-1])
         return self.axes[-1].expr

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hlo import indexing
 from hlo.indexing import Expr, Var, constant
 from hlo.kernel.analysis.accesses import contiguous_run
 from hlo.kernel.analysis.structure import analyse, is_simple_along, points
@@ -29,6 +30,7 @@ _MOST_TAPS = 9  # of a window that are written out
 _MOST_STORES = 16
 _MOST_AXIS_OPS = 16
 _MOST_LOADS = 32  # in one position, unless it had more before; all may be in registers at once
+_MOST_NODES_COPIED = 1600  # which bounds both the work here and the code
 _LARGEST_WINDOW = 256
 _SAMPLES = 14
 _WORTHWHILE = 0.6  # loads and nodes for each result, against those before
@@ -49,7 +51,7 @@ class Digit(NamedTuple):
     def others(self) -> tuple[Var, Var]:
         """Axes for the digits above it and below it."""
         above = self.axis.size // (self.step * self.base)
-        return Var(f"{self.axis}_above", 0, above - 1), Var(f"{self.axis}_below", 0, self.step - 1)
+        return indexing.axis(f"{self.axis}_above", above), indexing.axis(f"{self.axis}_below", self.step)
 
     def positions(self, above: Any, below: Any) -> list[Any]:
         """The axis at each value of the digit, given the other digits as expressions or as arrays."""
@@ -163,9 +165,10 @@ def _best_digit(kernel: Kernel) -> Digit | None:
         _MOST_STORES // len(kernel.stores),
         _MOST_AXIS_OPS // max(len(kernel.axis_ops), 1),
         points(free) // _FEWEST_CTAS,
+        _MOST_NODES_COPIED // len(kernel.nodes),
     )
     shares: dict[Digit, float] = {}
-    for axis in free:
+    for axis in free if most > 1 else ():
         along = [load for load in loads if axis in load.axes]
         digits = [digit for digit in _digits(axis, _bounds(along, axis)) if digit.base <= most]
         if digits and 2 * len(along) >= max(len(loads), 4):
