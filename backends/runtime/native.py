@@ -1,12 +1,14 @@
 """Shared libraries built with the system's C or C++ compiler."""
 
 import ctypes
+import errno
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -31,12 +33,33 @@ def find_compiler(language: Language) -> list[str]:
     )
 
 
+def compiler_identity(language: Language) -> str:
+    """The command and its version. What one compiler builds may need run-time libraries that another's system lacks."""
+    compiler = find_compiler(language)
+    done = subprocess.run([*compiler, "--version"], capture_output=True, text=True, errors="replace", check=False)
+    return f"{os.path.realpath(compiler[0])} {compiler[1:]} {done.stdout}"
+
+
+def no_temporary_files(reason: object) -> SetupError:
+    return SetupError(f"cannot write temporary files ({reason}). Make room, or set $TMPDIR to another folder.")
+
+
+@contextmanager
+def _writing_temporary_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise no_temporary_files(error) from None
+
+
 def compile_library(source: str, language: Language, flags: Sequence[str]) -> bytes:
     compiler = find_compiler(language)
-    with tempfile.TemporaryDirectory(prefix="hlo-") as scratch:
+    with _writing_temporary_files(), tempfile.TemporaryDirectory(prefix="hlo-") as scratch:
         library = Path(scratch, "library.so")
         command = [*compiler, "-shared", "-fPIC", "-x", language, "-", "-x", "none", *flags, "-o", str(library)]
         done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
+        if done.returncode != 0 and os.strerror(errno.ENOSPC) in done.stderr:
+            raise no_temporary_files(os.strerror(errno.ENOSPC))
         if done.returncode != 0:
             raise SetupError(
                 f"{compiler[0]} failed; set ${_COMPILERS[language][0]} to a working gcc or clang. It said:\n"
@@ -47,7 +70,7 @@ def compile_library(source: str, language: Language, flags: Sequence[str]) -> by
 
 def open_library(image: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
     """Loads a private copy, which the cache's eviction cannot touch. It stays for the life of the process."""
-    with tempfile.NamedTemporaryFile(prefix="hlo-", suffix=".so") as file:
+    with _writing_temporary_files(), tempfile.NamedTemporaryFile(prefix="hlo-", suffix=".so") as file:
         file.write(image)
         file.flush()
         try:

@@ -13,35 +13,21 @@ import triton
 import hlo
 from bench.workloads import attend
 from hlo.backends.compile import compile_module
-from hlo.backends.runtime.launcher import load
-from hlo.backends.runtime.program import Argument, Launch, TritonCode
+from hlo.backends.runtime.program import Launch
 from hlo.backends.triton import generate
+from hlo.backends.triton.loading import load
 from hlo.backends.triton.toolchain import build, hazards, repairs
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes.options import Options
 from tests.attention.programs import causal, with_gradient
+from tests.runtime import hazardous
+from tests.runtime.hazardous import TWO_LAYOUTS_CODE
 from tests.runtime.programs import parameter, program, result
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 
 
-def stacked_with_product(x, w, stack):
-    return x @ w, stack.at[1].set(x)
-
-
-def less_row_sums(x, w):
-    return jnp.matmul(x, w, preferred_element_type=F32) - x.astype(F32).sum(1, keepdims=True)
-
-
-PROGRAMS = {
-    "converted": (lambda x, w: x.astype(BF16) @ w, (8192, 4096, F32), (4096, 128, BF16)),
-    "scaled": (lambda x, s, w: (x * s) @ w, (8192, 2048, BF16), (2048, BF16), (2048, 128, BF16)),
-    "turned": (lambda x, dy: x.T @ dy, (8192, 1536, F32), (8192, 384, F32)),
-    "also stored": (stacked_with_product, (8192, 1024, BF16), (1024, 1024, BF16), (2, 8192, 1024, BF16)),
-    "also summed": (less_row_sums, (65536, 1024, BF16), (1024, 128, BF16)),
-    "unmasked": (partial(attend, causal=False), *[(4, 512, 4, 64, BF16)] * 3),
-    "attention": (with_gradient(causal), *[(2, 1024, 4, 64, BF16)] * 3),
-}
+PROGRAMS = {**hazardous.PROGRAMS, "attention": (with_gradient(causal), *[(2, 1024, 4, 64, BF16)] * 3)}
 READ_TWICE = ("also stored", "also summed")
 
 
@@ -63,27 +49,11 @@ def test_descriptors_of_two_layouts_at_one_address_are_built_from_their_words():
         sums = f"cvt.u64.u32 %rd1, %r1; or.b64 %rd2, %rd1, {1 << 62}; add.s64 %rd3, %rd1, {second};"
         return f"{sums} add.s64 %rd4, %rd1, {1 << 40}; wgmma.mma_async.m64n16k16 {{%r2}}, %rd2, %rd3, 0;"
 
-    assert repairs.repair(ptx((1 << 62) + 2)) == ptx((1 << 62) + 2)
-    repaired = repairs.repair(ptx(2 - (1 << 63)))
+    assert repairs.with_descriptors_apart(ptx((1 << 62) + 2)) == ptx((1 << 62) + 2)
+    repaired = repairs.with_descriptors_apart(ptx(2 - (1 << 63)))
     assert f"or.b32 low, low, 0; mov.b64 %rd2, {{low, {1 << 30}}};" in repaired
     assert f"add.u32 low, low, 2; mov.b64 %rd3, {{low, {1 << 31}}};" in repaired
     assert "add.s64 %rd4" in repaired
-
-
-TWO_LAYOUTS = """
-import triton
-import triton.language as tl
-
-@triton.jit
-def kernel(turned, plain, weights, out):
-    rows, depth, columns = tl.arange(0, 128), tl.arange(0, 32), tl.arange(0, 16)
-    right = weights + columns[:, None] * 32 + depth[None, :]
-    total = tl.dot(tl.load(turned + depth[:, None] * 128 + rows[None, :]).T, tl.load(right).T)
-    total = tl.dot(tl.load(plain + rows[:, None] * 32 + depth[None, :]), tl.load(right + 512).T, total)
-    total = tl.dot(tl.load(plain + 4096 + rows[:, None] * 32 + depth[None, :]), tl.load(right + 1024).T, total)
-    tl.store(out + rows[:, None] * 16 + columns[None, :], total)
-"""
-TWO_LAYOUTS_CODE = TritonCode("kernel", TWO_LAYOUTS, (*[Argument("bf16")] * 3, Argument("f32", written=True)), 1)
 
 
 def test_no_descriptor_comes_from_a_register_that_was_never_written():
@@ -167,5 +137,5 @@ def test_attention_over_many_trips_with_each_tile(is_causal, size, candidate, mo
     ],
 )
 def test_a_barrier_parts_the_products_of_several_warp_groups_from_writes_to_shared_memory(threads, after, barriers):
-    repaired = repairs.repair(f".reqntid {threads}\nwgmma.wait_group.sync.aligned 0;\n{after}")
+    repaired = repairs.with_barriers(f".reqntid {threads}\nwgmma.wait_group.sync.aligned 0;\n{after}")
     assert repaired.partition("st.shared")[0].count("bar.sync") == barriers

@@ -43,7 +43,8 @@ def _open(platform: Platform) -> ctypes.CDLL:
         headers[_package_folder("triton") / "backends/nvidia/include"] = "cuda.h"
     source = (_FOLDER / f"{platform}.cc").read_text()
     included = [*sorted(_FOLDER.glob("*.h")), *(folder / name for folder, name in headers.items())]
-    key = cache.key(source, *_FLAGS, host.machine(), *host.libc_ver(), *(path.read_bytes() for path in included))
+    machine = (native.compiler_identity("c++"), host.machine(), *host.libc_ver())
+    key = cache.key(source, *_FLAGS, *machine, *(path.read_bytes() for path in included))
     flags = [*_FLAGS, *(f"-I{folder}" for folder in (_FOLDER, *headers))]
     library = native.open_library(cache.fetch("launcher", key, lambda: native.compile_library(source, "c++", flags)))
     library.hlo_load.argtypes, library.hlo_load.restype = [c_int64, c_char_p], c_void_p

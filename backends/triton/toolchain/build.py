@@ -6,7 +6,6 @@ need not import Triton at all.
 
 import atexit
 import dataclasses
-import importlib.metadata
 import json
 import os
 import queue
@@ -20,10 +19,11 @@ from functools import cache as memoize
 from pathlib import Path
 from typing import Any
 
-from hlo.backends.runtime import cache
+from hlo.backends.runtime import cache, native
 from hlo.backends.runtime.binary import Binary, TensorMapFormat
 from hlo.backends.runtime.program import TritonCode
-from hlo.errors import InternalError, SetupError
+from hlo.backends.triton.toolchain import environment
+from hlo.errors import InternalError
 
 _WORKER = Path(__file__).with_name("worker.py")
 _MAX_WORKERS = 16  # each takes about 250 MB
@@ -81,12 +81,7 @@ def worker_count() -> int:
 @memoize
 def toolchain() -> str:
     """Everything besides a kernel's own description that decides its machine code."""
-    try:
-        version = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        raise SetupError("GPU kernels need Triton, which runs on Linux: `pip install triton`.") from None
-    settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(("TRITON_", "PTXAS_")))
-    return cache.key(version, *(_WORKER.with_stem(name).read_bytes() for name in ("worker", "repairs")), repr(settings))
+    return environment.fingerprint()
 
 
 def _key(request: str) -> str:
@@ -118,10 +113,8 @@ class _Worker:
     """A process that answers one request at a time, and leaves when it has been idle for a while."""
 
     def __init__(self) -> None:
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        environment.pop("TRITON_INTERPRET", None)
-        command = [sys.executable, "-P", str(_WORKER)]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+        command, variables = [sys.executable, "-P", str(_WORKER)], environment.worker_environment()
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
 
     def ask(self, request: str) -> dict[str, Any] | None:
         """The reply, or None if the process has ended."""
@@ -169,6 +162,8 @@ def _ask_a_worker(request: str) -> dict[str, Any]:
 
 def _compile(request: str) -> bytes:
     reply = _ask_a_worker(request)
+    if reply.get("is_setup"):
+        raise native.no_temporary_files(reply["error"])
     if "error" in reply:
         return cache.pack(reply)
     cubin, ptx = bytes.fromhex(reply.pop("cubin")), zlib.compress(reply.pop("ptx").encode(), 1)

@@ -8,6 +8,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 
+_PRODUCT = re.compile(r"[A-Z]GMMA\S* R\d+, (?:R(\d+), )?gdesc\[")
+_WAIT = re.compile(r"WARPGROUP\.DEPBAR\.LE gsb0, (0x\w+)")
+_JUMP = re.compile(r"BRA.*`\((\.L\w+)\)")
+
 
 def disassemble(cubin: bytes, nvdisasm: str) -> list[str]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -22,6 +26,17 @@ def find(lines: Sequence[str]) -> list[str]:
     return [*_while_in_flight(lines), *_while_held(lines)]
 
 
+def unreadable(lines: Sequence[str]) -> str | None:
+    """What `find` would not understand, in code that takes some product's left side from registers."""
+    for line in lines:
+        forms = (("GMMA.", _PRODUCT), ("WARPGROUP.DEPBAR", _WAIT), ("BRA ", _JUMP))
+        if any(word in line and not form.search(line) for word, form in forms):
+            return f"`{line}`"
+    if not any(map(_left_side, lines)):
+        return "a listing with no such product"
+    return None if any(map(_WAIT.search, lines)) else "a listing with no wait for its products"
+
+
 def _while_in_flight(lines: Sequence[str]) -> Iterator[str]:
     """A product reads its left side until it is waited for, which may be in a loop's next trip."""
     committed: list[set[int]] = []
@@ -30,7 +45,7 @@ def _while_in_flight(lines: Sequence[str]) -> Iterator[str]:
         issued |= _left_side(line)
         if "GMMA" in line and "gsb0" in line:
             committed, issued = [*committed, issued], set()
-        elif wait := re.search(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", line):
+        elif wait := _WAIT.search(line):
             committed = committed[max(len(committed) - int(wait[1], 16), 0) :]
         elif issued.union(*committed) & _written(line):
             yield line
@@ -49,13 +64,13 @@ def _while_held(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _loop_ending_at(lines: Sequence[str], number: int) -> Sequence[str]:
-    jump = re.match(r"@\S+ BRA.*\((\.L\w+)\)", lines[number])
+    jump = _JUMP.search(lines[number]) if re.match(r"@|BRA\S* !?U?P\d", lines[number]) else None
     return lines[lines.index(f"{jump[1]}:") : number] if jump and f"{jump[1]}:" in lines[:number] else []
 
 
 def _left_side(line: str) -> set[int]:
-    first = re.search(r"GMMA\S* R\d+, R(\d+),", line)
-    return set(range(int(first[1]), int(first[1]) + 4)) if first else set()
+    first = _PRODUCT.search(line)
+    return set(range(int(first[1]), int(first[1]) + 4)) if first and first[1] else set()
 
 
 def _written(line: str) -> set[int]:

@@ -1,17 +1,14 @@
-"""Changes to Triton's PTX that steer round faults in Triton and in ptxas. `hazards` checks the last two."""
+"""Changes to Triton's PTX that steer round faults in Triton and in ptxas. `faults` lists them."""
 
 import re
 from collections import Counter
 
 _WARP_GROUP = 128  # threads
 _LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}")
+_LEFT_IN_SHARED = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*%rd\d+,")
+_COPY = re.compile(r"mov\.b32\s+(%r\d+), (%r\d+);")
 _WIDE_SUM = re.compile(r"(?:add\.s64|or\.b64)\s+(%rd\d+), (%rd\d+), (-?\d+);")
 _BLOCK = re.compile(r"^\$L__BB\w+:", re.MULTILINE)
-
-
-def repair(ptx: str, *, whole_waits: bool = False) -> str:
-    ptx = _with_barriers(_with_descriptors_apart(_without_negations(ptx)))
-    return _with_held_sides_kept(_with_whole_waits(ptx)) if whole_waits or reads_registers(ptx) else ptx
 
 
 def lacks_a_buffer(ttgir: str) -> bool:
@@ -41,12 +38,17 @@ def reads_registers(ptx: str) -> bool:
     return bool(_LEFT_IN_REGISTERS.search(ptx))
 
 
-def _without_negations(ptx: str) -> str:
+def unknown_products(ptx: str) -> int:
+    """How many products of the matrix units are written in a form that the repairs would miss."""
+    return ptx.count("wgmma.mma_async") - len(_LEFT_IN_REGISTERS.findall(ptx)) - len(_LEFT_IN_SHARED.findall(ptx))
+
+
+def without_negations(ptx: str) -> str:
     """ptxas 12.8 and 12.9 drop a negation that feeds a three-way integer minimum or maximum. So -x becomes ~(x - 1)."""
     return re.sub(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);", r"add.s\1 \2, \3, -1; not.b\1 \2, \2;", ptx)
 
 
-def _with_descriptors_apart(ptx: str) -> str:
+def with_descriptors_apart(ptx: str) -> str:
     """The matrix units find a tile by a descriptor: its address, plus a constant whose high word gives its layout.
 
     Where two layouts share one address, ptxas 12.8 may build the second from a register that it never wrote. So those
@@ -67,7 +69,7 @@ def _with_descriptors_apart(ptx: str) -> str:
     return _WIDE_SUM.sub(from_words, ptx)
 
 
-def _with_barriers(ptx: str) -> str:
+def with_barriers(ptx: str) -> str:
     """Four warps wait only for their own products, yet Triton may let them go on to overwrite shared memory that
     four others still read (its pull request 9484). So unless a barrier comes first, each wait gets one."""
     threads = re.search(r"\.reqntid (\d+)", ptx)
@@ -77,7 +79,7 @@ def _with_barriers(ptx: str) -> str:
     return re.sub(rf"(wgmma\.wait_group\.sync\.aligned \d+;){unguarded}", r"\1 bar.sync 0;", ptx, flags=re.DOTALL)
 
 
-def _with_whole_waits(ptx: str) -> str:
+def with_whole_waits(ptx: str) -> str:
     """Triton lets products run on into a loop's next trip, which may overwrite their registers (its issue 9433).
 
     So the wait after a trip's last product becomes a wait for them all.
@@ -86,7 +88,7 @@ def _with_whole_waits(ptx: str) -> str:
     return re.sub(last_wait, r"\1 0", ptx, flags=re.DOTALL)
 
 
-def _with_held_sides_kept(ptx: str) -> str:
+def with_held_sides_kept(ptx: str) -> str:
     """ptxas 12.8 and 12.9 may reuse the registers of a left side that only a loop's later trips still need.
 
     So those that come from an earlier block are used once more at the end, by stores that never happen.
@@ -95,7 +97,13 @@ def _with_held_sides_kept(ptx: str) -> str:
     for block in _BLOCK.split(ptx):
         for product in _LEFT_IN_REGISTERS.finditer(block):
             before = block[: product.start()]
-            held |= {name: None for name in re.findall(r"%\w+", product[1]) if not re.search(rf"{name}\b", before)}
+            copies = dict(_COPY.findall(before))  # Triton 3.9 gives a product copies, which ptxas merges again
+            others = _COPY.sub("", before)
+            for name in re.findall(r"%\w+", product[1]):
+                while name in copies:
+                    name = copies.pop(name)
+                if not re.search(rf"{name}\b", others):
+                    held[name] = None
     if not held:
         return ptx
     stores = "".join(f"@never st.volatile.shared.b32 [depth], {name}; " for name in held)

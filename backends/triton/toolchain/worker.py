@@ -4,12 +4,14 @@ It runs as a script and imports next to nothing of ours, so that it starts quick
 """
 
 import contextlib
+import errno
 import io
 import json
 import linecache
 import os
 import re
 import select
+import shutil
 import signal
 import sys
 import tempfile
@@ -18,12 +20,14 @@ from typing import Any
 import triton
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource, make_backend
 
-from hlo.backends.triton.toolchain import hazards, repairs
+from hlo.backends.triton.toolchain import faults, hazards, repairs
 
 _IDLE_SECONDS = 30
+_LEAST_FREE_BYTES = 1 << 20
 # Where a GPU has no instructions for f8, our kernels only move its bits.
 _OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
 _TENSOR_MEMORY_COLUMNS = 512  # that a multiprocessor has, from sm_100 on
@@ -35,6 +39,23 @@ def _define(name: str, source: str) -> Any:
     namespace: dict[str, Any] = {"__name__": "kernel"}
     exec(compile(source, filename, "exec"), namespace)
     return namespace[name]
+
+
+def _versions(architecture: int) -> dict[str, faults.Version]:
+    texts = {"Triton": triton.__version__, "ptxas": get_ptxas(architecture).version}
+    return {tool: (int(text.split(".")[0]), int(text.split(".")[1])) for tool, text in texts.items()}
+
+
+def _check_products(ptx: str, cubin: bytes) -> None:
+    """A check that cannot read the code would pass anything, so such code is refused."""
+    if repairs.unknown_products(ptx):
+        raise ValueError("its PTX has a wgmma in a form that our repairs do not know; try another release of Triton")
+    if repairs.reads_registers(ptx):
+        lines = hazards.disassemble(cubin, triton.knobs.nvidia.nvdisasm.path)
+        if unknown := hazards.unreadable(lines):
+            raise ValueError(f"our check of its wgmma code cannot read {unknown}; try another release of Triton")
+        if found := hazards.find(lines):
+            raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{found[0]}`")
 
 
 def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -58,7 +79,7 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     for stage, lower in stages.items():
         module = lower(module, metadata)
         if stage == "ptx":
-            module = repairs.repair(module, whole_waits=repairs.lacks_a_buffer(outputs["ttgir"]))
+            module = faults.repair(module, outputs["ttgir"], _versions(request["sm"]))
         outputs[stage] = str(module) if stage == "ttgir" else module  # later stages change it in place
     return outputs, metadata
 
@@ -70,10 +91,7 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it needs scratch memory of Triton's own; pass descriptors as arguments")
     if (columns := metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
         raise ValueError(f"it needs {columns} columns of tensor memory, and there are {_TENSOR_MEMORY_COLUMNS}")
-    if repairs.reads_registers(outputs["ptx"]):
-        faults = hazards.find(hazards.disassemble(outputs["cubin"], triton.knobs.nvidia.nvdisasm.path))
-        if faults:
-            raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{faults[0]}`")
+    _check_products(outputs["ptx"], outputs["cubin"])
     return {
         "name": metadata["name"],
         "cubin": outputs["cubin"].hex(),
@@ -103,6 +121,11 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         try:
             return _compile(request)
         except Exception as error:
+            # When ptxas finds no room for its output, it says only that it could not write.
+            if shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_FREE_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from None
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
             printed.seek(0)
             return {
                 "error": "\n".join([_describe(error), *(line[:500].rstrip() for line in printed if "error:" in line)])
@@ -115,9 +138,14 @@ def main() -> None:
     triton.knobs.nvidia.dump_ptxas_log = True
     triton.knobs.compilation.disable_line_info = True
     # This pass moves a reduction out of a loop even if the loop combines its results in another way: a sum of maxima.
+    assert passes.ttgpuir.add_optimize_thread_locality
     passes.ttgpuir.add_optimize_thread_locality = lambda manager: None
     while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-        print(json.dumps(_answer(json.loads(line))), file=replies, flush=True)
+        try:
+            reply = _answer(json.loads(line))
+        except OSError as error:
+            reply = {"error": str(error), "is_setup": True}
+        print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

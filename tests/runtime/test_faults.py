@@ -1,0 +1,93 @@
+"""Each row of the table of toolchain faults has a reproducer, in which its repair must find what it looks for.
+
+CI runs this file with the oldest and the newest Triton. The results of these kernels are checked in test_hazards.py.
+"""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+import triton
+
+from hlo.backends.compile import compile_text
+from hlo.backends.triton import loading
+from hlo.backends.triton.toolchain import build, environment, faults, hazards, repairs
+from hlo.errors import InternalError
+from hlo.frontends.jax.tracing import trace_to_hlo
+from hlo.passes.options import Options
+from tests.runtime.hazardous import PROGRAMS, TWO_LAYOUTS_CODE
+from tests.runtime.kernel_kinds import BF16, E4M3, F32
+from tests.runtime.programs import triton_code
+
+
+def kernels_of(function, *shapes):
+    text = trace_to_hlo(function, *(jax.ShapeDtypeStruct(dims, dtype) for *dims, dtype in shapes))
+    return loading.kernels_of(compile_text(text, "triton", Options(mode="fast-compile")).program)
+
+
+SUM_OF_MAXIMA = """\
+total, rows = tl.zeros((32,), tl.float32), tl.arange(0, 32)
+for trip in range(16):
+    total += tl.max(tl.load(x + trip * 4096 + rows[:, None] * 128 + tl.arange(0, 128)[None, :]), 1)
+tl.store(out + rows, total)"""
+
+REPRODUCERS = {
+    "dropped negation": lambda: kernels_of(lambda x, y, z: jnp.maximum(jnp.maximum(-x, y), z), *[(256, jnp.int32)] * 3),
+    "unwritten descriptor": lambda: [TWO_LAYOUTS_CODE],
+    "missing barrier": lambda: kernels_of(lambda x, w: x @ w, (8192, 1024, BF16), (1024, 4096, BF16)),
+    "missing buffer": lambda: kernels_of(*PROGRAMS["also stored"]),
+    "registers in flight": lambda: kernels_of(*PROGRAMS["scaled"]),
+    "reused registers": lambda: kernels_of(*PROGRAMS["unmasked"]),
+    "lost f8 byte": lambda: kernels_of(lambda x: x.astype(E4M3), (1024, F32)),
+    "sum of maxima": lambda: [triton_code(SUM_OF_MAXIMA, x="f32", out="f32!")],
+}
+# For the faults that our code avoids: whether a kernel's PTX does.
+AVOIDS = {
+    "lost f8 byte": lambda ptx: "e4m3x2" not in ptx,
+    "sum of maxima": lambda ptx: re.search(r"Loop Header.*shfl\.sync.*bra\s+\$L__BB", ptx, re.DOTALL),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _with_the_ptxas_of_an_old_driver():
+    """It has the most faults, and each Triton brings it."""
+
+    def start_afresh():
+        build._stop_workers()
+        build.toolchain.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_PTXAS_BLACKWELL_PATH", environment.cuda_12_ptxas())
+        start_afresh()
+        yield
+    start_afresh()
+
+
+@pytest.mark.parametrize("fault", faults.FAULTS, ids=lambda fault: fault.name)
+def test_each_repair_finds_its_pattern(fault):
+    texts = [binary.ptx for binary in build.build(REPRODUCERS[fault.name]())]
+    assert all(re.search(r"^\.version 8\.", ptx, re.MULTILINE) for ptx in texts)  # which a driver of CUDA 12 loads
+    assert any(faults.signature(fault) in ptx if fault.repair else AVOIDS[fault.name](ptx) for ptx in texts)
+
+
+def test_the_manual_has_the_same_table():
+    manual = (Path(__file__).parents[2] / "docs" / "runtime.md").read_text()
+    assert all(f"| {fault.tool} {fault.seen_in} | {fault.description} |" in manual for fault in faults.FAULTS)
+
+
+def test_code_that_the_checks_cannot_read_is_noticed():
+    (binary,) = (each for each in build.build(REPRODUCERS["reused registers"]()) if "wgmma" in each.ptx)
+    lines = hazards.disassemble(binary.cubin, triton.knobs.nvidia.nvdisasm.path)
+    assert not hazards.unreadable(lines) and not repairs.unknown_products(binary.ptx)
+    for old, new in [("gdesc[", "desc["), ("GMMA.", "MMA4."), ("LE gsb0", "LT gsb1"), ("`(.L", "(L")]:
+        assert hazards.unreadable([line.replace(old, new) for line in lines])
+
+
+def test_a_kernel_with_an_unknown_product_is_refused():
+    block = (
+        'tl.inline_asm_elementwise("/* wgmma.mma_async.new $0 */ mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)'
+    )
+    with pytest.raises(InternalError, match="a form that our repairs do not know"):
+        build.build([triton_code(f"x = tl.load(out)\ntl.store(out, {block})", out="f32!")])
