@@ -13,6 +13,7 @@ from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
 from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
+from hlo.passes.layout.results import bitcast_reshaped_results
 from hlo.passes.loops import accumulation, batching, conditionals, motion, pruning, recomputation, stacks, trip_count
 from hlo.passes.loops.flattening import flatten_loop_state
 from hlo.passes.loops.fusion import fuse_loops
@@ -54,6 +55,7 @@ FUSE: list[tuple[str, Pass]] = [
     ("while-loop-rotation", rotate_loops),
     ("update-predication", predicate_updates),
     ("attention-fusion", fuse_attention),
+    ("result-reshape-bitcaster", bitcast_reshaped_results),
     ("priority-fusion", fuse),
 ]
 SCHEDULE: list[tuple[str, Pass]] = [

@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _FURTHER = """
     _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _log_softmax
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax addmv
-    batch_norm_backward copysign diagonal_scatter dist elu fmax fmin glu grid_sampler_2d hypot leaky_relu
+    batch_norm_backward dist elu glu grid_sampler_2d leaky_relu
     linalg_vector_norm native_batch_norm native_group_norm native_layer_norm new_empty_strided permute_copy
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward tril_indices triu_indices
     unbind_copy upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
@@ -111,6 +111,40 @@ def _round(x: Tensor, *, decimals: int) -> Any:
 @_decomposes(aten.signbit.default)
 def _signbit(x: Tensor) -> Tensor:
     return x.view(getattr(torch, f"int{8 * x.dtype.itemsize}")) < 0 if x.is_floating_point() else x < 0
+
+
+@_decomposes(aten.copysign.Tensor, aten.copysign.Scalar)
+def _copysign(x: Tensor, sign: Any) -> Tensor:
+    dtype = torch.result_type(x, sign)
+    size = x.to(dtype if dtype.is_floating_point else torch.get_default_dtype()).abs()
+    if isinstance(sign, Tensor):
+        return torch.where(_signbit(sign), -size, size)
+    return -size if math.copysign(1, sign) < 0 else size
+
+
+@_decomposes(aten.linspace.default)
+def _linspace(start: float, end: float, steps: int, **options: Any) -> Tensor:
+    """PyTorch's decomposition forgets that integers are spaced between the ends rounded towards zero."""
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    if not (dtype.is_floating_point or dtype.is_complex):
+        start, end = int(start), int(end)
+    return torch._decomp.decomposition_table[aten.linspace.default](start, end, steps, **options)
+
+
+@_decomposes(aten.take.default)
+def _take(x: Tensor, index: Tensor) -> Any:
+    """PyTorch's decomposition reads an index of no dimensions on the host."""
+    return aten.index.Tensor(x.reshape(-1), [index]) if x.numel() else NotImplemented
+
+
+@_decomposes(aten.fmax.default)
+def _fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x > y), x, y)
+
+
+@_decomposes(aten.fmin.default)
+def _fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y.isnan() | (x < y), x, y)
 
 
 @_decomposes(aten._embedding_bag_forward_only.default)

@@ -60,7 +60,8 @@ class CompiledGraph:
     def _step(self, graph: fx.GraphModule, step: Group | fx.Node, name: str, settings: TorchSettings) -> _Step:
         run: Callable[[list[Any]], Sequence[Any]]
         if isinstance(step, Group):
-            run = part = Part(step.as_graph(graph), name, step.device, settings)
+            is_trusted = all(node.op == "placeholder" for node in step.inputs)
+            run = part = Part(step.as_graph(graph), name, step.device, settings, is_trusted)
             self.parts.append(part)
             inputs, outputs, is_sure = list(step.inputs), list(step.outputs), part.is_static
         else:
@@ -77,20 +78,23 @@ class CompiledGraph:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         values = arguments + self._rest
         arguments.clear()
-        _restride(values, self._unguarded)
+        for slot, held in self._unguarded:
+            if values[slot] is not None and values[slot].stride() != held.strides:
+                values[slot] = with_strides(values[slot], held)
         for run, inputs, outputs, unsure, dead in self.steps:
             for slot, value in zip(outputs, run([values[slot] for slot in inputs])):
                 values[slot] = value
-            _restride(values, unsure)
+            for slot, held in unsure:
+                values[slot] = _as_traced(values[slot], held)
             for slot in dead:
                 values[slot] = None
         return [values[slot] for slot in self._outputs]
 
 
-def _restride(values: list[Any], expected: Sequence[tuple[int, TensorType]]) -> None:
-    for slot, held in expected:
-        if values[slot] is not None and values[slot].stride() != held.strides:
-            values[slot] = with_strides(values[slot], held)
+def _as_traced(x: Tensor | None, held: TensorType) -> Tensor | None:
+    if x is None or (x.shape, x.dtype) != (held.sizes, held.dtype):
+        return x  # a part refuses it
+    return with_strides(x, held)
 
 
 def _run_hosted(graph: fx.GraphModule, node: fx.Node, inputs: list[Any]) -> list[Any]:

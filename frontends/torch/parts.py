@@ -17,15 +17,15 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from hlo.backends.compile import compile_text, host_backend, resolve_backend
 from hlo.backends.runtime.executable import Executable
 from hlo.backends.triton.targets import gpu_target
-from hlo.errors import NanError
+from hlo.errors import ArgumentError, NanError
 from hlo.frontends.nan_search import find_nan
 from hlo.frontends.settings import Settings
 from hlo.frontends.torch.hosted import is_size_arithmetic
 from hlo.frontends.torch.launch import Launch
 from hlo.frontends.torch.lowering import Interface, lower
-from hlo.frontends.torch.nodes import is_static, is_view, tensors_of
+from hlo.frontends.torch.nodes import frames_of, is_static, is_view, tensors_of, value_of
 from hlo.frontends.torch.rules.table import Switches
-from hlo.ir import Alias
+from hlo.ir import Alias, Metadata
 from hlo.passes.options import Options
 from hlo.text.parser import parse
 
@@ -73,7 +73,12 @@ def backend_for(backend: str, device: torch.device) -> str:
 class Part:
     """Call it with a list of the graph's arguments."""
 
-    def __init__(self, graph: fx.GraphModule, name: str, device: torch.device, settings: TorchSettings) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, name: str, device: torch.device, settings: TorchSettings, is_trusted: bool
+    ) -> None:
+        """Unless it `is_trusted`, an argument comes from an op whose fake implementation may have misstated it."""
+        placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
+        self._doubted = [(n, node) for n, node in placeholders if not is_trusted and is_static(node)]
         self.graph, self.name, self.device, self.settings = graph, name, device, settings
         nodes = [node for node in graph.graph.nodes if node.op != "output"]
         self.is_static = all(map(is_static, nodes))
@@ -82,6 +87,8 @@ class Part:
         self._lock = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        for number, node in self._doubted:
+            _require_as_traced(arguments[number], node)
         switches = current_switches()
         key = switches if self.is_static else (switches, *map(_signature, arguments))
         call = self._calls.get(key)
@@ -133,6 +140,15 @@ class Part:
                 RecompileWarning,
                 stacklevel=2,
             )
+
+
+def _require_as_traced(x: Tensor, node: fx.Node) -> None:
+    traced = value_of(node)
+    if traced is not None and (x.shape != traced.shape or x.dtype != traced.dtype or x.device != traced.device):
+        source = Metadata(frames=frames_of(node)).source
+        got, stated = (f"{y.dtype}{list(y.shape)} on {y.device}" for y in (x, traced))
+        where = f" (from {source.file}:{source.line})" if source else ""
+        raise ArgumentError(f"{node.name}{where} returned {got}, but its fake implementation states {stated}")
 
 
 def _signature(argument: Any) -> Hashable:

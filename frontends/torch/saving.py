@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,18 +18,19 @@ from hlo.ir import post_order
 
 aten = torch.ops.aten
 
-_MASK = 7  # among the arguments of `attention_backward`
+_KEY, _MASK = 5, 7  # among the arguments of `attention_backward`
 
 
 def partition(joint: fx.GraphModule, examples: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     share_seeds(joint.graph)
     for node in joint.graph.find_nodes(op="call_function", target=draw_seed):
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    _recompute_masks(joint.graph)
+    for node in (*_mask_makers(joint.graph), *_repeats_of_heads(joint.graph)):
+        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     return min_cut_rematerialization_partition(joint, examples, **options)  # type: ignore[no-any-return]
 
 
-def _recompute_masks(graph: fx.Graph) -> None:
+def _mask_makers(graph: fx.Graph) -> list[fx.Node]:
     """A kernel skips masked blocks only if it sees the comparison of positions that the mask was made from."""
     masks = [node.args[_MASK] for node in graph.find_nodes(op="call_function", target=attention_backward)]
 
@@ -38,5 +40,16 @@ def _recompute_masks(graph: fx.Graph) -> None:
         sources = (x for source in node.all_input_nodes for x in tensors_of(source))
         return is_view(node) or not any(x.is_floating_point() and x.dim() for x in sources)
 
-    for node in post_order(filter(is_cheap, masks), lambda node: filter(is_cheap, node.all_input_nodes)):
-        node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    return post_order(filter(is_cheap, masks), lambda node: filter(is_cheap, node.all_input_nodes))
+
+
+def _repeats_of_heads(graph: fx.Graph) -> Iterator[fx.Node]:
+    """Keys and values that the model has repeated for each head of a group. A kernel reads them as a broadcast."""
+    for node in graph.find_nodes(op="call_function", target=attention_backward):
+        for step in node.args[_KEY:_MASK]:
+            steps = []
+            while step.target in RULES and (is_view(step) or step.target is aten.clone.default):
+                steps.append(step)
+                step = step.args[0]
+            if any(step.target is aten.expand.default for step in steps):
+                yield from steps

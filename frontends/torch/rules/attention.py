@@ -6,19 +6,67 @@ Queries have the dimensions (batch, key heads, group, rows, features), and score
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hlo.dtypes import PRED
+from hlo.evaluate import evaluate_instruction
 from hlo.frontends.torch.attention import attention, attention_backward, scale_of
 from hlo.frontends.torch.randomness import threshold_for
 from hlo.frontends.torch.rules.products import dot
 from hlo.frontends.torch.rules.random import random_words
 from hlo.frontends.torch.rules.table import Result, approximately, cast, expanded, math_type, rule, widened
+from hlo.ir import Computation, Instruction, post_order
 from hlo.passes.attention.chains import is_worth_recomputing
 from hlo.passes.expand.expression import Expr, where
+
+_LARGEST_KNOWN_MASK = 1 << 27  # elements; a larger one would take seconds to look at
+
+
+class _KnownMask(NamedTuple):
+    hides_nothing: bool
+    is_causal: bool
+    has_empty_rows: bool
+
+
+def _known_mask(mask: Expr) -> _KnownMask | None:
+    """The facts of a mask that depends on no argument."""
+    steps = post_order([mask.instruction], lambda op: op.operands)
+    if any(op.opcode == "parameter" or (op.dims and op.shape.size > _LARGEST_KNOWN_MASK) for op in steps):
+        return None
+    numbers = {op: number for number, op in enumerate(steps)}
+    return _evaluated(_Recipe(tuple(_key(op, numbers) for op in steps), steps))
+
+
+def _key(op: Instruction, numbers: dict[Instruction, int]) -> Hashable:
+    """Rules name each computation after all that it does."""
+    attributes = (
+        (key, value.name if isinstance(value, Computation) else value) for key, value in op.attributes.items()
+    )
+    return op.opcode, op.shape, tuple(numbers[operand] for operand in op.operands), tuple(attributes)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """Equal for the masks of a model's layers, which are then evaluated once."""
+
+    key: Hashable
+    steps: list[Instruction] = field(compare=False)
+
+
+@lru_cache(maxsize=2)
+def _evaluated(recipe: _Recipe) -> _KnownMask:
+    values: dict[Instruction, Any] = {}
+    for op in recipe.steps:
+        values[op] = evaluate_instruction(op, [values[operand] for operand in op.operands])
+    mask = values[op]
+    is_open, is_closed = (mask, ~mask) if op.dtype is PRED else (mask == 0, mask == -math.inf)
+    is_causal = np.where(np.tri(*mask.shape[2:], dtype=bool), is_open, is_closed).all()
+    return _KnownMask(bool(is_open.all()), bool(is_causal), bool(is_closed.all(-1).any()))
 
 
 @dataclass
@@ -32,6 +80,16 @@ class _Attention:
     dropout: float
     causal: bool
     stated_scale: float | None
+
+    has_empty_rows: bool = True  # as far as is known
+
+    def __post_init__(self) -> None:
+        """Under compilation, transformers builds a mask even where it is known to be causal or to hide nothing."""
+        known = _known_mask(self.mask) if self.mask else None
+        if known is not None:
+            self.has_empty_rows = known.has_empty_rows
+            if known.hides_nothing or (known.is_causal and self.mask and self.mask.dims[2:] == self.dims[-2:]):
+                self.mask, self.causal = None, not known.hides_nothing
 
     @property
     def scale(self) -> float:
@@ -92,7 +150,7 @@ class _Attention:
 
     def empty_rows(self) -> Expr | None:
         """Which rows the mask leaves no key. PyTorch gives them zeros, where a softmax gives NaN."""
-        if self.mask is None:
+        if self.mask is None or not self.has_empty_rows:
             return None
         return (~self.mask if self.mask.dtype is PRED else self.mask.equals(-math.inf)).reduce("and", True, [-1])
 

@@ -130,7 +130,7 @@ def _index_put(out: Result, x: Expr, indices: Indices, values: Expr, accumulate:
     return scatter(x, axes, wrapped, first, values, None)
 
 
-def _cropped(x: Expr, dims: Sequence[int], but: int | None = None) -> Expr:
+def cropped(x: Expr, dims: Sequence[int], but: int | None = None) -> Expr:
     for dim, size in enumerate(dims):
         x = x if dim == but else sliced(x, dim, 0, size)
     return x
@@ -138,7 +138,7 @@ def _cropped(x: Expr, dims: Sequence[int], but: int | None = None) -> Expr:
 
 def take_along(x: Expr, dim: int, index: Expr) -> Expr:
     others = tuple(d for d in range(x.rank) if d != dim)
-    return _cropped(x, index.dims, but=dim).apply(
+    return cropped(x, index.dims, but=dim).apply(
         "gather",
         index,
         offset_dims=(),
@@ -161,10 +161,10 @@ def put_along(x: Expr, dim: int, index: Expr, values: Expr, opcode: str | None) 
         return x
     dims, dim, x, index = x.dims, axis(x, dim), at_least_1d(x), at_least_1d(index)
     others = tuple(d for d in range(x.rank) if d != dim)
-    part = _cropped(x, index.dims, but=dim).apply(
+    part = cropped(x, index.dims, but=dim).apply(
         "scatter",
         index,
-        _cropped(values, index.dims) if values.rank else values.broadcast(index.dims, ()),
+        cropped(values, index.dims) if values.rank else values.broadcast(index.dims, ()),
         update_window_dims=(),
         inserted_window_dims=(dim,),
         scatter_dims_to_operand_dims=(dim,),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from hlo import dtypes
 from hlo.attributes import ConvolutionDims, WindowDim
 from hlo.dtypes import DType
+from hlo.frontends.torch.rules.indexing import cropped
 from hlo.frontends.torch.rules.reductions import reduced
 from hlo.frontends.torch.rules.table import (
     Result,
@@ -152,7 +153,9 @@ def _convolution_backward(out: Result, grad: Expr, image: Expr, filters: Expr, *
     if not math.prod(image.dims) or not math.prod(grad.dims):
         return [image.like(0), filters.like(0), bias]
     if transposed:
-        return [_forward(out, grad, filters, layer), _filter_gradient(out, image, grad, filters.dims[2:], layer), bias]
+        # Padding of the result that is wider than the stride gives the window more places than the image has.
+        of_image = cropped(_forward(out, grad, filters, layer), image.dims)
+        return [of_image, _filter_gradient(out, image, grad, filters.dims[2:], layer), bias]
     return [
         _image_gradient(out, grad, filters, image.dims[2:], layer) if wanted[0] else image.like(0),
         _filter_gradient(out, grad, image, filters.dims[2:], layer) if wanted[1] else filters.like(0),

@@ -24,7 +24,7 @@ from hlo.frontends.torch.tensors import inverse
 from hlo.passes.expand.expression import Expr, concatenate, index_type, stack, where
 
 
-@rule(aten.alias.default, aten.detach.default, aten.clone.default, aten.lift_fresh_copy.default, complex=True)
+@rule(aten.alias.default, aten.clone.default, aten.lift_fresh_copy.default, complex=True)
 def _same(out: Result, x: Expr, *_: Any) -> Expr:
     return x
 
@@ -183,6 +183,16 @@ def _diagonal(out: Result, x: Expr, offset: int, first: int, second: int) -> Exp
     others, columns = [dim for dim in range(x.rank) if dim not in (first, second)], x.dims[second]
     flat = permuted(x, [*others, first, second]).reshape([*out.dims[:-1], x.dims[first] * columns])
     return sliced(flat, flat.rank - 1, offset if offset >= 0 else -offset * columns, out.dims[-1], columns + 1)
+
+
+@rule(aten.diagonal_scatter.default)
+def _diagonal_scatter(out: Result, x: Expr, update: Expr, offset: int, first: int, second: int) -> Expr:
+    first, second = axis(x, first), axis(x, second)
+    order = [*(dim for dim in range(x.rank) if dim not in (first, second)), first, second]
+    planes, columns = permuted(x, order), x.dims[second]
+    flat, start = planes.reshape([*planes.dims[:-2], x.dims[first] * columns]), max(offset, -offset * columns)
+    updated = _slice_scatter(out, flat, update, -1, start, start + update.dims[-1] * (columns + 1), columns + 1)
+    return updated.reshape(planes.dims).transpose(inverse(order))
 
 
 @rule(aten.view.dtype, complex=True, when=lambda x, dtype: x.is_complex() == dtype.is_complex is False)
