@@ -53,6 +53,14 @@ def find_mismatch(actual: Sequence[Array], expected: Sequence[Array], tolerance:
     return None
 
 
+def relative_error(actual: Array, exact: Array) -> float:
+    """The least tolerance at which `find_mismatch` would pass `actual`. `exact` may have a wider type."""
+    distance = _excess(actual, exact, 0)
+    with np.errstate(all="ignore"):
+        errors = distance / (distance - _excess(actual, exact, 1))
+    return float(np.max(np.where(distance == 0, 0, np.where(np.isnan(errors), np.inf, errors)), initial=0))
+
+
 def _excess(actual: Array, expected: Array, tolerance: float) -> Array:
     """For each element, how far it is past what is allowed."""
     dtype = dtypes.from_numpy(expected.dtype)

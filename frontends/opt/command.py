@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -16,11 +15,12 @@ from hlo.frontends.opt import running
 from hlo.frontends.opt.flags import parse_flags
 from hlo.frontends.opt.job import Job
 from hlo.frontends.opt.stages import STAGES
+from hlo.frontends.opt.trial import INTERRUPTED
 from hlo.passes.pipeline import PASSES
-from hlo.text.parser import parse
+from hlo.text import foreign
+from hlo.text.parser import SEPARATOR_LINE, parse
 
 _SEPARATOR = "// -----"
-_SEPARATOR_LINE = re.compile(r"^[ \t]*// ?-{5,}[ \t]*\r?$", re.MULTILINE)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
     return 0
 
 
@@ -81,6 +81,8 @@ def _read(path: str, filename: str) -> str:
             data = b"" if is_too_long else file.read(limits.FILE_BYTES + 1)
         if is_too_long or len(data) > limits.FILE_BYTES:
             raise LimitError(f"{filename} is past the limit of {limits.FILE_BYTES:,} bytes")
+        if form := foreign.binary_format(data):
+            return foreign.to_hlo_text(data, form, filename)
         return data.decode("utf-8-sig")
     except OSError as error:
         raise ArgumentError(f"cannot read {filename}: {error.strerror}") from None
@@ -93,7 +95,7 @@ def _read(path: str, filename: str) -> str:
 def _parts(text: str) -> Iterator[tuple[int, str]]:
     """Each module of a split file, with the line on which it starts."""
     line = 1
-    for part in _SEPARATOR_LINE.split(text):
+    for part in SEPARATOR_LINE.split(text):
         yield line, part
         line += part.count("\n")
 

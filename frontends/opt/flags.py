@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("file", nargs="?", metavar="FILE", help="HLO text, or - for standard input")
+    add("file", nargs="?", metavar="FILE", help="HLO or StableHLO text, an HLO proto or MLIR bytecode; - for stdin")
     add("-o", "--o", dest="output", metavar="FILE", help="write here, and only on success; .npz keeps --run's results")
     add("--split-input-file", action="store_true", help="take each part between '// -----' lines as its own module")
 

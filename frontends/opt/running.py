@@ -28,11 +28,19 @@ def _run(trial: Trial) -> str | bytes:
     flags, results = trial.job.flags, trial.results()
     pair = f"{trial.backend} and {trial.reference}"
     if flags.compare and (mismatch := trial.mismatch(results)):
-        raise HloError(f"{pair} disagree: {mismatch} (tolerance {trial.tolerance:.2g})")
+        raise HloError(f"{pair} disagree: {mismatch} ({_accuracy(trial)})")
     if str(flags.output).endswith(".npz"):
         return arrays.to_npz(results)
     shown = arrays.to_text(results, Signature.of(trial.job.module).results) if flags.run else ""
-    return shown + (f"{pair} agree (tolerance {trial.tolerance:.2g})\n" if flags.compare else "")
+    return shown + (f"{pair} agree ({_accuracy(trial)})\n" if flags.compare else "")
+
+
+def _accuracy(trial: Trial) -> str:
+    text = f"tolerance {trial.tolerance:.2g}"
+    if errors := trial.errors:
+        text += f"; against wider floats, {trial.backend} is off by {errors.ours:.2g}"
+        text += f" and {trial.reference} by {errors.theirs:.2g}"
+    return text
 
 
 def _reduce(trial: Trial) -> str:

@@ -2,9 +2,10 @@
 
 import multiprocessing
 import os
+import signal
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,8 +17,11 @@ from hlo.comparison import Mismatch, default_tolerance, find_mismatch
 from hlo.errors import UnsupportedError
 from hlo.evaluate import Array
 from hlo.frontends.opt.job import Job
+from hlo.frontends.opt.precision import Errors, errors_against_wider_run
 from hlo.passes.fuel import Fuel
 from hlo.text.parser import parse
+
+INTERRUPTED = 130  # the exit status
 
 
 class Failure(NamedTuple):
@@ -33,6 +37,7 @@ class Trial:
         self.inputs = inputs
         self.backend = job.runs_on()
         self.reference: str = job.flags.compare or "interpreter"
+        self.errors: Errors | None = None  # from the last call of `mismatch`
 
     @cached_property
     def tolerance(self) -> float:
@@ -49,7 +54,11 @@ class Trial:
         return _run(self.job.compile(self.backend, fuel), self.inputs)
 
     def mismatch(self, results: Sequence[Array]) -> Mismatch | None:
-        return find_mismatch(results, self.expected, self.tolerance)
+        """Unless a tolerance was given, it is none if wider floats show that the reference is the one to be off."""
+        found, self.errors = find_mismatch(results, self.expected, self.tolerance), None
+        if found and self.job.flags.tolerance is None:
+            self.errors = errors_against_wider_run(self.job.module, self.inputs, results, self.expected, self.tolerance)
+        return None if self.errors and self.errors.excused else found
 
     def failure(self, fuel: Fuel | None = None) -> Failure | None:
         """A wrong result, or a fault of the compiler. Any other error is raised."""
@@ -65,6 +74,17 @@ class Trial:
 
 
 def _run(executable: Executable, inputs: Sequence[Array]) -> list[Array]:
+    """Native code does not return for Ctrl-C, so it runs on another thread, and the process leaves without it."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(_run_to_the_end, executable, inputs).result()
+        except KeyboardInterrupt:
+            for child in multiprocessing.active_children():
+                child.kill()
+            os._exit(INTERRUPTED)
+
+
+def _run_to_the_end(executable: Executable, inputs: Sequence[Array]) -> list[Array]:
     if executable.backend != "xla":
         return executable(*inputs)
     # XLA aborts on some valid modules, so it gets a process of its own.
@@ -76,5 +96,6 @@ def _run(executable: Executable, inputs: Sequence[Array]) -> list[Array]:
 
 
 def _run_on_xla(text: str, inputs: Sequence[Array]) -> list[Array]:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The parent may be using the GPU too.
     return compile_in_place(parse(text), "xla", optimize=False)(*inputs)

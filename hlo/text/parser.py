@@ -1,15 +1,17 @@
 """Reads HLO text, as JAX and XLA print it and as people write it."""
 
 import difflib
+import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, TypeVar
 
 from hlo import limits
-from hlo.errors import ArgumentError, LimitError, VerifyError
+from hlo.errors import ArgumentError, LimitError, ParseError, VerifyError
 from hlo.ir import CALLEE_LIST_KEYS, NO_METADATA, Computation, Instruction, Metadata, Module
 from hlo.ops import OPS, infer_shape
 from hlo.shape import Shape
+from hlo.text import foreign
 from hlo.text.attributes import CALLEE_KEYS, SYNTAX, read_verbatim
 from hlo.text.cursor import NAME, SPACE, Cursor, token
 from hlo.text.header import KEY, read_header
@@ -24,18 +26,28 @@ _ENTRY = token(r"ENTRY(?![\w.\-])")
 _DEFINITION = token(rf"(ROOT(?![\w.\-]){SPACE})?%?({NAME}){SPACE}=")
 _OPCODE = token(rf"([a-z][a-z0-9\-]*+){SPACE}\(")
 _PLAIN_OPERANDS = token(rf"((?:%?{NAME}, )*+%?{NAME})\)")
-_MLIR = token(r"#loc|module\s+@|func\.func")
+SEPARATOR_LINE = re.compile(r"^[ \t]*// ?-{5,}[ \t]*\r?$", re.MULTILINE)
 _ELIDED = token(r"\{\s*\.\.\.\s*\}")
 
 
 def parse(text: str, filename: str = "<text>", *, first_line: int = 1) -> Module:
-    """The verified module that `text` spells. Errors give their place in `filename`, counting from `first_line`."""
+    """The verified module that HLO or StableHLO text spells. Errors count the lines of `filename` from `first_line`."""
     if not isinstance(text, str):
         raise ArgumentError(f"HLO text must be a str, not {type(text).__name__}")
     if len(text) > limits.FILE_BYTES:
         raise LimitError(f"{filename} is past the limit of {limits.FILE_BYTES:,} bytes")
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-    return _Parser(Cursor(text, filename, first_line)).module()
+    cursor = Cursor(text, filename, first_line)
+    try:
+        if foreign.is_mlir_text(text, cursor.position):
+            converted = foreign.to_hlo_text(text.encode(errors="replace"), "mlir", filename, first_line)
+            cursor = Cursor(converted, f"{filename} (as HLO)")
+        return _Parser(cursor).module()
+    except ParseError as error:
+        if not SEPARATOR_LINE.search(text):
+            raise
+        hint = "If '// -----' parts several modules here, read them one by one, as hlo-opt --split-input-file does."
+        raise ParseError(f"{error}\n{hint}") from None
 
 
 class _Parser:
@@ -49,8 +61,6 @@ class _Parser:
 
     def module(self) -> Module:
         cursor = self.cursor
-        if _MLIR.match(cursor.text, cursor.position):
-            raise cursor.error('expected HLO, found StableHLO; JAX prints HLO with lower(...).as_text("hlo")')
         start, header = cursor.position, read_header(cursor, self.shapes)
         self.metadata.read_tables()
         entry = self.read_computations()
