@@ -3,7 +3,9 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-EXTRAS ?= dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -o '^[0-9]\+')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cuda || echo ,cuda12))
+EXTRAS ?= dev$(CUDA)
 PROJECT := --editable '.[$(EXTRAS)]'
 
 ifeq ($(VENV),)

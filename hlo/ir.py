@@ -23,6 +23,10 @@ class Frame(NamedTuple):
     column: int = 0
     function: str = ""
 
+    @property
+    def is_in_library(self) -> bool:
+        return any(folder in self.file for folder in _LIBRARY_FOLDERS)
+
 
 class Metadata(NamedTuple):
     """Where an instruction came from. A rewrite hands it on to the instructions that it makes."""
@@ -34,7 +38,7 @@ class Metadata(NamedTuple):
     @property
     def source(self) -> Frame | None:
         """The innermost frame in the user's own code, or else the innermost of all."""
-        own = (frame for frame in self.frames if not any(folder in frame.file for folder in _LIBRARY_FOLDERS))
+        own = (frame for frame in self.frames if not frame.is_in_library)
         return next(own, self.frames[0] if self.frames else None)
 
 

@@ -4,18 +4,28 @@ import inspect
 import logging
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 WARN_AT = 8  # compilations of one function
+_REMEMBERED = 32  # signatures, among which the nearest to a new one is looked for
 
 _logger = logging.getLogger("hlo")
 
 
 class RecompileWarning(UserWarning):
     """One function has been compiled many times."""
+
+
+class _Signature(NamedTuple):
+    arguments: dict[str, dict[str, str]]  # for each, what there is to say of it, by what that is about
+    settings: dict[str, str]
+
+    def distance(self, other: "_Signature") -> tuple[int, int]:
+        return len(_changed(self.arguments, other.arguments)), len(_changed(self.settings, other.settings))
 
 
 class History:
@@ -25,13 +35,15 @@ class History:
         self.count = 0
         self._name = name
         self._fn = fn
-        self._last: dict[str, str] = {}
+        self._recent: deque[_Signature] = deque(maxlen=_REMEMBERED)
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         signature = _describe(self._fn, args, kwargs)
+        if not self.count:  # its caches may have been cleared
+            self._recent.clear()
         self.count += 1
         if self.count > 1:
-            change = _difference(self._last, signature)
+            change = _difference(min(self._recent, key=signature.distance), signature)
             _logger.info("recompiling %s: %s", self._name, change)
             if self.count == WARN_AT:
                 warnings.warn(
@@ -40,7 +52,7 @@ class History:
                     RecompileWarning,
                     stacklevel=depth_of_caller(),
                 )
-        self._last = signature
+        self._recent.appendleft(signature)
 
 
 def depth_of_caller() -> int:
@@ -59,15 +71,14 @@ def _name_arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         return {"args": args, **kwargs}
 
 
-def _describe(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str]:
-    """The type of each array and the value of each static argument, by its path; then each argument's structure."""
-    leaves, structures = {}, {}
+def _describe(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Signature:
+    """The type of each array and the value of each static argument, by its path; then the argument's structure."""
+    arguments = {}
     for name, argument in _name_arguments(fn, args, kwargs).items():
         paths, structure = jax.tree.flatten_with_path(argument)
-        structures[f"the structure of {name}"] = str(structure)
-        for path, leaf in paths:
-            leaves[name + jax.tree_util.keystr(path)] = _describe_leaf(leaf)
-    return leaves | structures
+        leaves = {name + jax.tree_util.keystr(path): _describe_leaf(leaf) for path, leaf in paths}
+        arguments[name] = leaves | {f"the structure of {name}": str(structure)}
+    return _Signature(arguments, {name: repr(value) for name, value in jax.config.values.items()})
 
 
 def _describe_leaf(leaf: Any) -> str:
@@ -78,9 +89,18 @@ def _describe_leaf(leaf: Any) -> str:
     return f"weak {text}" if getattr(aval, "weak_type", False) else text
 
 
-def _difference(before: dict[str, str], after: dict[str, str]) -> str:
-    changed = [name for name in after | before if before.get(name) != after.get(name)]
-    if not changed:
-        return "a setting of JAX, or the way that the arguments are passed, changed"
-    name = changed[0]
-    return f"{name} changed from {before.get(name, 'absent'):.200} to {after.get(name, 'absent'):.200}"
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [name for name in after | before if before.get(name) != after.get(name)]
+
+
+def _difference(before: _Signature, after: _Signature) -> str:
+    """The first change in each argument; or if there is none, each change in JAX's settings."""
+
+    def change(name: str, old: dict[str, str], new: dict[str, str]) -> str:
+        return f"{name} changed from {old.get(name, 'absent'):.200} to {new.get(name, 'absent'):.200}"
+
+    names = _changed(before.arguments, after.arguments)
+    pairs = [(before.arguments.get(name, {}), after.arguments.get(name, {})) for name in names]
+    changes = [change(_changed(*pair)[0], *pair) for pair in pairs]
+    changes = changes or [change(n, before.settings, after.settings) for n in _changed(before.settings, after.settings)]
+    return ", and ".join(changes[:3]) or "the arguments are placed or passed in another way"

@@ -9,6 +9,7 @@ from hlo.frontends.report.origins import source_of, sources_of, value_name
 from hlo.frontends.report.units import shape_text
 from hlo.frontends.report.work import kind_of
 from hlo.ir import Frame, Instruction
+from hlo.marks import NOT_LOOP_KERNEL
 from hlo.passes.fusion.kinds import in_place_pairs
 from hlo.passes.fusion.reasons import LARGE_BYTES, why_not_attention, why_not_fused
 
@@ -23,7 +24,7 @@ class Note:
 
 
 def notes_on(executable: Executable) -> list[Note]:
-    """Missed attention first, and then the largest values."""
+    """Missed attention first, then the largest values, and then the loops that are not one kernel."""
     module = executable.module
     readers: dict[Instruction, list[Instruction]] = {}
     for node in (node for computation in computations_that_run(module) for node in nodes_of(computation)):
@@ -38,9 +39,11 @@ def notes_on(executable: Executable) -> list[Note]:
             missed.append(Note("attention", size, source, reason))
         if reason := why_not_fused(fusion) or _why_not_tried(fusion, readers.get(fusion, [])):
             stored += _on_each_result(fusion, reason, readers.get(fusion, []))
+    loops = (op for body in computations_that_run(module) for op in body.instructions if op.opcode == "while")
+    stepped = [Note("loop", op.shape.nbytes, source_of(op), why) for op in loops if (why := NOT_LOOP_KERNEL.of(op))]
     # Several kernels may each hold a copy of one softmax's maximum.
     once = {(note.source and note.source[:2], note.reason): note for note in sorted(missed, key=lambda n: n.bytes)}
-    return list(once.values()) + sorted(stored, key=lambda note: -note.bytes)
+    return [*once.values(), *sorted(stored, key=lambda note: -note.bytes), *stepped]
 
 
 def _on_each_result(fusion: Instruction, reason: str, readers: Sequence[Instruction]) -> Iterator[Note]:

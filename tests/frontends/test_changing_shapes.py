@@ -2,6 +2,7 @@
 
 import logging
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -24,6 +25,19 @@ def test_each_recompilation_names_what_changed(caplog):
         "recompiling step: mode changed from 'a' to 'b'",
     ]
     assert (step.cache_info().hits, step.cache_info().misses) == (1, 3)
+
+
+def test_a_recompilation_is_compared_with_the_nearest_signature(caplog):
+    step = hlo_jit(lambda x, mode: x @ x, static_argnames="mode", backend="interpreter")
+    step(np.ones(2), "a"), step(np.ones(3), "a")
+    with caplog.at_level(logging.INFO, "hlo"):
+        step(np.ones(2), "b")
+        with jax.default_matmul_precision("highest"):
+            step(np.ones(3), "a")
+    assert [message.partition(": ")[2] for message in caplog.messages if "recompiling" in message] == [
+        "mode changed from 'a' to 'b'",
+        "jax_default_matmul_precision changed from None to 'highest'",
+    ]
 
 
 def test_one_warning_when_a_function_keeps_recompiling():

@@ -30,6 +30,16 @@ def in_a_loop(x):
     return lax.fori_loop(0, 4, step, x)
 
 
+def normalised(x):
+    return x / x.sum(1, keepdims=True)
+
+
+def overflowing(x):
+    harmless = jnp.where(x < -2, jnp.inf, 0)
+    weights = jnp.exp(x * 50)
+    return normalised(weights + harmless)[0]
+
+
 def out_of_bounds(x):
     return x.at[jnp.array([0, 5])].get(mode="fill") + 1
 
@@ -45,7 +55,12 @@ def line_of(fn, offset):
         (in_a_loop, X, r"divide\(0.0, 0.0\).*" + line_of(in_a_loop, 2)),
         (masked_softmax, -np.abs(X), r"subtract\(-inf, -inf\).*" + line_of(masked_softmax, 1)),
         (out_of_bounds, X, "select.*" + line_of(out_of_bounds, 1)),
-        (jnp.exp, np.float32([1, np.nan]), "passed in, in input 0"),
+        (lambda pixels: jnp.exp(pixels), np.float32([1, np.nan]), "passed in, in pixels"),
+        (in_a_loop, X, r"on trip 2 \(from 0\) of the loop at .*" + line_of(in_a_loop, 4)),
+        (overflowing, X, line_of(normalised, 1) + " in normalised, called from .*" + line_of(overflowing, 3)),
+        (overflowing, X, r"divide\(inf, inf\).*infinity: it arose in exponential.*" + line_of(overflowing, 2)),
+        (masked_softmax, -np.abs(X), r"infinity: it arose in select\(False, .*" + line_of(masked_softmax, 1)),
+        (lambda x: x @ x.T, np.float32([[np.inf, 1], [0, 1]]), "arose in dot.*infinity: it was passed in, in x"),
     ],
 )
 def test_the_op_and_line_are_named(fn, argument, message):

@@ -65,7 +65,7 @@ def test_parse_reads_stablehlo_with_its_source_lines():
 @pytest.mark.parametrize(
     ("damaged", "message"),
     [
-        (lambda: FORMATS["StableHLO"]().replace("stablehlo.dot_general", "stablehlo.dote"), r"input.hlo:5:"),
+        (lambda: "// first\n\nfunc.func @main() {\n  stablehlo.dote\n}", "input.hlo:4:3"),
         (lambda: FORMATS["bytecode"]()[:200], "as StableHLO"),
         (lambda: proto()[:-40], "as an HLO proto"),
     ],
@@ -124,7 +124,9 @@ def test_the_more_accurate_side_is_no_mismatch(opt):
 
 @pytest.mark.parametrize(("ours", "excused"), [(1, True), (0.5, True), (-1, False), (np.nan, False)])
 def test_only_the_nearer_side_is_excused(ours, excused):
-    module = hlo.parse("x = bf16[] parameter(0) c = bf16[] constant(1024) s = bf16[] add(x, c) y = bf16[] subtract(s, c)")
+    module = hlo.parse(
+        "x = bf16[] parameter(0) c = bf16[] constant(1024) s = bf16[] add(x, c) y = bf16[] subtract(s, c)"
+    )
     one, got, rounded = (np.array(value, jnp.bfloat16) for value in (1, ours, 0))
     assert errors_against_wider_run(module, [one], [got], [rounded], 0.03).excused == excused
 

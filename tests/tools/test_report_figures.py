@@ -171,3 +171,13 @@ def test_the_source_is_that_of_the_reloaded_module(tmp_path, monkeypatch):
         reports.append(on_gpu(module.model, f32(8)))
     early, later = (report.to_html() for report in reports)
     assert "# early" in early and "# later" not in early and "# later" in later and "# early" not in later
+
+
+def test_a_narrow_network_is_not_called_attention():
+    report = on_gpu(layers, f32(8192, 64), f32(64, 1024), f32(1024, 64))
+    assert [(k.name, k.kind) for k in report.kernels if k.flops] == [("matmul_chain_kernel", "matmul")]
+
+
+def test_a_loop_of_several_kernels_says_why():
+    (note,) = on_gpu(halve_until_small, f32(1 << 14)).notes
+    assert note.subject == "loop" and note.source.line == halve_until_small.__code__.co_firstlineno + 1
