@@ -23,7 +23,6 @@ from hlo.passes.manager import Observer
 from hlo.passes.options import Options
 from hlo.passes.target import GENERIC
 from hlo.text.metadata import without_locations
-from hlo.text.printer import unique_names
 
 _log = logging.getLogger("hlo")
 
@@ -61,7 +60,6 @@ def _compile(
     if isinstance(backend, KernelBackend):
         # Kernels need expansion, layouts and buffers in any case. With no fuel, the passes do nothing else.
         pipeline.optimize(module, options if optimize else replace(options, fuel=Fuel(0)), observer)
-        _name_uniquely(module)
         program = make_program(module, backend, options)
     elif optimize:
         pipeline.run_stages(module, options, observer, last=backend.last_stage)
@@ -119,12 +117,6 @@ def _machine(name: str) -> str:
     """What decides the generated code, besides the compiler's source and its options. NumPy folds constants."""
     backend = backend_named(name)
     return f"{np.__version__} {backend.toolchain() if isinstance(backend, KernelBackend) else ''}"
-
-
-def _name_uniquely(module: Module) -> None:
-    """A launch knows its fusion by name, so the names must be those that the module's text has."""
-    for instruction, name in unique_names(i for c in reversed(module.computations()) for i in c.instructions).items():
-        instruction.name = name
 
 
 def resolve_backend(backend: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from hlo.backends.runtime.program import FusionCode, Place, Program, While
 from hlo.errors import ArgumentError
@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 Runner = Callable[[Sequence[Array]], list[Array]]  # from the flat arguments to the flat results
 Codes = dict[Instruction, FusionCode]
 CacheEntry = tuple[str, str]  # a kind and a name in the disk cache
+
+
+class Revision(NamedTuple):
+    """What measuring showed."""
+
+    forms: Mapping[Instruction, Module]  # the fusions that are faster in pieces, each with those pieces
+    codes: Codes  # of the pieces, and of fusions for which better code was found
 
 
 def _nothing_to_build(program: Program, target: Target, now: bool) -> list[CacheEntry]:
@@ -49,6 +56,8 @@ class KernelBackend(_Backend):
 
     # The code of each distinct fusion, given how many times each runs.
     generate: Callable[[Mapping[Instruction, int], Options], Codes]
+    # Once those have been timed, what should change.
+    revise: Callable[[Mapping[Instruction, int], Options], Revision] = lambda uses, options: Revision({}, {})
     # Where the disk cache keeps the program's machine code. The flag asks for that to be built now.
     build: Callable[[Program, Target, bool], list[CacheEntry]] = _nothing_to_build
     # Its arrays are flat, with their elements in the order of their layouts.

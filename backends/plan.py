@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 from hlo.alignment import ALIGNMENT
-from hlo.backends.interface import Codes, KernelBackend, kernel_backend
+from hlo.backends.interface import Codes, KernelBackend
 from hlo.backends.runtime.executable import Executable, Signature, to_physical
 from hlo.backends.runtime.program import Conditional, FusionCode, Launch, Program, Ref, Step, While, launches
 from hlo.dtypes import PRED
 from hlo.errors import UnsupportedError
 from hlo.ir import Computation, Instruction, Module, branches, post_order
+from hlo.passes import pipeline
+from hlo.passes.fusion.fission import substitute_form
 from hlo.passes.loops.stacks import is_unread
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
@@ -21,15 +24,22 @@ from hlo.passes.memory.scheduling import reschedule
 from hlo.passes.memory.sharing import FORWARDING
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import kernel_key
+from hlo.text.printer import unique_names
+
+T = TypeVar("T")
 
 _NEEDS_NO_KERNEL = FORWARDING | {"parameter", "constant", "while", "conditional", "after-all"}
+_USUAL_TRIPS = 16  # of a loop that depends on its data
+_AFTER_SPLITTING = ("copy-insertion", "complex-copy-expander", "fusion-wrapper", "hlo-memory-scheduler")
 
 
 def make_program(module: Module, backend: KernelBackend, options: Options) -> Program:
-    """May change the module's order, to that of the program."""
+    """Changes the module to match the program: its order and names, and the fusions that measuring undid."""
     codes = generate_code(module, backend, options)
+    _name_uniquely(module)
     reschedule(module, _scratch_bytes(codes), options.context)
-    assignment = place_buffers(module, codes, options)
+    assignment = assign_buffers(module, _scratch_bytes(codes), options.context)
+    check_buffers(assignment, options.context)
     signature = Signature.of(module)
     steps = tuple(_steps(module.entry, codes, assignment, backend))
     has_latch = any(_latch(assignment) in launch.arguments for launch in launches(steps))
@@ -40,35 +50,80 @@ def make_program(module: Module, backend: KernelBackend, options: Options) -> Pr
         aliases=tuple(assignment.aliases),
         arena_bytes=assignment.arena_bytes + ALIGNMENT * has_latch,
         constants=_constants(assignment),
+        scratch=tuple((op.name, size) for op, size in _scratch_bytes(codes).items() if size),
     )
 
 
 def buffer_assignment(executable: Executable) -> BufferAssignment:
     """The assignment that `make_program` made."""
-    module, backend, options = executable.module, kernel_backend(executable.backend), executable.options
-    return place_buffers(module, generate_code(module, backend, options), options)
+    module, sizes = executable.module, dict(executable.program.scratch if executable.program else ())
+    running = (op for computation in _runs(module) for op in computation.instructions)
+    return assign_buffers(module, {op: sizes[op.name] for op in running if op.name in sizes})
 
 
 def generate_code(module: Module, backend: KernelBackend, options: Options) -> Codes:
     """The kernels of each fusion that runs. Equal fusions, as in a model's repeated layers, are generated once."""
-    representatives: dict[Instruction, Instruction] = {}
-    known: dict[Hashable, Instruction] = {}
-    for computation in post_order([module.entry], _computations_run_by):
-        for instruction in computation.instructions:
-            if instruction.opcode in _NEEDS_NO_KERNEL or not instruction.shape.nbytes:
+    sites = _kernel_sites(module)
+    uses = _uses(sites)
+    codes = _by_key(backend.generate(uses, options))
+    revision = backend.revise(uses, options)
+    codes |= _by_key(revision.codes)
+    if forms := _by_key(revision.forms):
+        for op, site in sites.items():
+            if site.key in forms:
+                substitute_form(site.computation, op, forms[site.key])
+        pipeline.run_passes(module, _AFTER_SPLITTING, options)
+        sites = _kernel_sites(module)
+        codes |= _by_key(backend.generate(_uses({op: s for op, s in sites.items() if s.key not in codes}), options))
+    return {op: codes[site.key] for op, site in sites.items()}
+
+
+class _Site(NamedTuple):
+    computation: Computation
+    key: Hashable
+    runs: int
+
+
+def _kernel_sites(module: Module) -> dict[Instruction, _Site]:
+    sites = {}
+    for computation, runs in _runs(module).items():
+        for op in computation.instructions:
+            if op.opcode in _NEEDS_NO_KERNEL or not op.shape.nbytes:
                 continue
-            if instruction.opcode != "fusion":
-                raise UnsupportedError(f"{instruction.describe()} has no kernel; the interpreter back end may run it")
-            if not is_unread(instruction):
-                representatives[instruction] = known.setdefault(kernel_key(instruction), instruction)
-    codes = backend.generate(Counter(representatives.values()), options)
-    return {fusion: codes[representative] for fusion, representative in representatives.items()}
+            if op.opcode != "fusion":
+                raise UnsupportedError(f"{op.describe()} has no kernel; the interpreter back end may run it")
+            if not is_unread(op):
+                sites[op] = _Site(computation, kernel_key(op), runs)
+    return sites
 
 
-def place_buffers(module: Module, codes: Codes, options: Options) -> BufferAssignment:
-    assignment = assign_buffers(module, _scratch_bytes(codes), options.context)
-    check_buffers(assignment, options.context)
-    return assignment
+def _runs(module: Module) -> dict[Computation, int]:
+    """How many times each computation is expected to run, with callees first."""
+    runs = dict.fromkeys(post_order([module.entry], _computations_run_by), 1)
+    for computation in reversed(runs):
+        for op in (op for op in computation.instructions if op.opcode in ("while", "conditional")):
+            trips = (trip_count(op) or _USUAL_TRIPS) if op.opcode == "while" else 1
+            runs.update((callee, trips * runs[computation]) for callee in op.callees() if callee in runs)
+    return runs
+
+
+def _uses(sites: Mapping[Instruction, _Site]) -> Counter[Instruction]:
+    """How many times each distinct kernel runs, under the first instruction that needs it."""
+    first: dict[Hashable, Instruction] = {}
+    uses: Counter[Instruction] = Counter()
+    for op, site in sites.items():
+        uses[first.setdefault(site.key, op)] += site.runs
+    return uses
+
+
+def _by_key(values: Mapping[Instruction, T]) -> dict[Hashable, T]:
+    return {kernel_key(op): value for op, value in values.items()}
+
+
+def _name_uniquely(module: Module) -> None:
+    """A launch knows its fusion by name, so the names must be those that the module's text has."""
+    for instruction, name in unique_names(i for c in reversed(module.computations()) for i in c.instructions).items():
+        instruction.name = name
 
 
 def _scratch_bytes(codes: Codes) -> dict[Instruction, int]:

@@ -48,6 +48,13 @@ class Context:
         """The kernel IR of a fusion that holds neither a loop nor other fusions."""
         return self.once(("kernel", strict), fusion, lambda: lower_fusion(fusion, strict=strict))
 
+    def record_time(self, fusion: Instruction, seconds: float) -> None:
+        self._results.setdefault(kernel_key(fusion), {})["seconds"] = seconds
+
+    def measured(self, fusion: Instruction) -> float | None:
+        """The seconds that the fusion's chosen kernels took on the device, if they were timed."""
+        return self._results.get(kernel_key(fusion), {}).get("seconds")
+
     def refuse(self, mark: Label, op: Instruction, reason: str) -> None:
         """Record why. The mark carries the reason into dumps and stored executables, where reports read it."""
         self.refusals.append(Refused(mark, op.describe(), reason))

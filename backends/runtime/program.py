@@ -191,6 +191,7 @@ class Program:
     aliases: tuple[tuple[int, int], ...]  # (parameter, result) pairs that the caller gives the same memory
     arena_bytes: int
     constants: bytes
+    scratch: tuple[tuple[str, int], ...] = ()  # the bytes of working space that instructions take, by their names
 
     @property
     def codes(self) -> list[Code]:

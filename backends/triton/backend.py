@@ -11,6 +11,7 @@ from hlo.backends.triton import cost, generate, loading, targets
 from hlo.backends.triton.speculation import speculate
 from hlo.backends.triton.toolchain import build
 from hlo.backends.triton.tuning.choose import choose
+from hlo.backends.triton.tuning.splitting import revise
 from hlo.ir import Instruction
 from hlo.passes.options import Options
 from hlo.passes.target import Target
@@ -47,6 +48,7 @@ register(
         _INTERPRETED,
         name="triton",
         target=targets.default_target,
+        revise=lambda uses, options: revise(uses, generate.candidates, options),
         build=_build,
         load=lambda program: loading.load(program).run,
         platform="cuda",

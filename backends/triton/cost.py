@@ -14,6 +14,7 @@ from hlo.backends.triton.loop_cost import trip_cycles
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.dtypes import F32
 from hlo.indexing import Var
+from hlo.ir import Instruction
 from hlo.kernel.analysis.accesses import bytes_moved, contiguous_run, matrix_operands, traffic
 from hlo.kernel.analysis.structure import (
     Structure,
@@ -26,8 +27,11 @@ from hlo.kernel.analysis.structure import (
     work,
 )
 from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Refusal, Sort, Store, reachable
+from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform.jamming import jammed
 from hlo.ops import OPS
+from hlo.passes.fusion import kinds
+from hlo.passes.options import Options
 from hlo.passes.target import CostModel, Target
 
 _RESIDENT_POINTS = 16384  # what one CTA can keep in registers
@@ -235,6 +239,15 @@ def roofline_seconds(kernel: Kernel, target: Target) -> float:
     return target.launch_seconds + max(
         bytes_moved(kernel) / target.bytes_per_second, matrix, ops / target.ops_per_second
     )
+
+
+def fusion_seconds(fusion: Instruction, options: Options) -> float:
+    """The roofline of a fusion of any kind."""
+    lowered, target = kinds.lowered(fusion, options), as_gpu(options.target)
+    if isinstance(lowered, kinds.Pack):
+        parts = (roofline_seconds(member.kernel, target) - target.launch_seconds for member in lowered.members)
+        return target.launch_seconds + sum(parts)
+    return roofline_seconds(lowered.flat if isinstance(lowered, LoopKernel) else lowered, target)
 
 
 def _kernel_seconds(kernel: Kernel, target: Target) -> float:

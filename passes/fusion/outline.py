@@ -83,12 +83,15 @@ def outline(
 
 def round_alike(op: Instruction, *copies: Instruction) -> None:
     """If `op` has several users, marks its copies to round as it would, however few users they have."""
-    if len(op.users) > 1 and op.opcode not in ("convert", "select") and _rounding_can_differ(op):
+    if len(op.users) > 1 and rounding_can_differ(op):
         for copy in copies:
             marks.SHARED.set(copy)
 
 
-def _rounding_can_differ(op: Instruction) -> bool:
+def rounding_can_differ(op: Instruction) -> bool:
+    """Whether the value may stay in f32, or join a multiply-add, on the way to its one user."""
+    if op.opcode in ("convert", "select"):
+        return False
     may_stay_wide = is_narrow(op.dtype) and (op.opcode in ELEMENTWISE or op.opcode in ("dot", "convolution"))
     return may_stay_wide or (op.opcode == "multiply" and op.dtype.is_float)
 

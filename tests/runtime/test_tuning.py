@@ -103,6 +103,7 @@ def races(monkeypatch):
     monkeypatch.setattr(choose, "launcher", lambda platform: None)
     monkeypatch.setattr(choose, "get_device", lambda ordinal: H100_DEVICE)
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions))
+    monkeypatch.setattr(choose.fitting, "spill_bytes", lambda *_: 0)
     monkeypatch.setattr(choose.build, "worker_count", lambda: 1)
     return sizes
 
@@ -143,5 +144,6 @@ def test_the_first_candidate_is_dropped_only_if_all_others_agree_against_it(
 def test_a_first_choice_that_does_not_fit_gives_way_even_without_tuning(square, races, monkeypatch):
     too_large, fitting = candidate(repeats=2), candidate()
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions) - {too_large})
+    monkeypatch.setattr(choose.fitting, "spill_bytes", lambda code, *_: None if code == too_large else 0)
     options = Options(dataclasses.replace(H100, device=0), mode="fast-compile")
     assert choose.choose({square: 1}, lambda *_: iter([too_large, fitting]), options) == {square: fitting}

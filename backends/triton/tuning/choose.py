@@ -1,6 +1,7 @@
 """Decides which candidates are worth trying, builds them all at once, and remembers the winners."""
 
 import itertools
+import json
 import logging
 import sys
 import time
@@ -17,11 +18,11 @@ from hlo.backends.triton import cost
 from hlo.backends.triton.libraries.convolutions import convolution_candidates
 from hlo.backends.triton.libraries.matmuls import matmul_candidates
 from hlo.backends.triton.targets import gpu_of
-from hlo.backends.triton.toolchain import build
-from hlo.backends.triton.tuning.trial import Outcome, Trial
+from hlo.backends.triton.toolchain import build, fitting
+from hlo.backends.triton.tuning.trial import Outcome, Trial, index_limits, time_each
 from hlo.errors import InternalError, OutOfMemoryError
 from hlo.ir import Instruction
-from hlo.kernel.loops.ir import LoopKernel
+from hlo.kernel.analysis.structure import points
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
@@ -29,8 +30,12 @@ Candidates = Callable[[Instruction, Options], Iterator[FusionCode]]
 
 # The default mode's budget. Each extra kernel takes one worker up to a second to compile.
 _EXTRA_KERNELS_PER_WORKER = 5
+_EXTRA_IN_SECOND_ROUND = 2
 _MOST_CANDIDATES = 7
 _SMALLEST_SHARE = 0.005  # of the program's time, below which a fusion is not tuned
+
+_TOO_LITTLE_WORK = 1 << 18  # operations; a kernel with fewer cannot take much longer than its launch
+_LONG_KERNEL = 300  # nodes; unless it has this many, which one thread may have to go through in turn
 
 _WINNING_MARGIN = 0.99  # a later candidate must beat noise, so that choices seldom change between machines
 _CACHED_SHARE = 0.75  # parameters that take more of the L2 cache in all are not in it when their kernel starts
@@ -47,43 +52,69 @@ class _Contest:
     entrants: list[FusionCode]
 
 
-def choose(uses: Mapping[Instruction, int], candidates: Candidates, options: Options) -> dict[Instruction, FusionCode]:
-    """The fastest kernels for each distinct fusion, given how often each is used. Without tuning, the first."""
+def choose(
+    uses: Mapping[Instruction, int], candidates: Candidates, options: Options, *, second_round: bool = False
+) -> dict[Instruction, FusionCode]:
+    """The fastest kernels for each distinct fusion, given how often each runs. Without tuning, the first.
+
+    The context gets the time of every fusion that could matter, whether or not it had rivals. In the `second_round`,
+    which is for slow fusions and their pieces, all are timed with care.
+    """
     streams = {fusion: candidates(fusion, options) for fusion in uses}
     chosen = {fusion: next(stream) for fusion, stream in streams.items()}
     device = gpu_of(options).device
     if device is None:
         return chosen
-    contests = _enter([_Contest(f, uses[f] * _estimate(f, options), streams[f], [chosen[f]]) for f in uses], options)
+    everything = [_Contest(f, uses[f] * expected_seconds(f, options), streams[f], [chosen[f]]) for f in uses]
+    filled = _enter(everything, options, _EXTRA_IN_SECOND_ROUND if second_round else _EXTRA_KERNELS_PER_WORKER)
+    contests = [c for c in filled if len(c.entrants) > 1 or second_round or _may_be_slow(c, options)]
     cold = _parameter_bytes(uses) > _CACHED_SHARE * gpu_of(options).l2_bytes
+
+    def settle(contest: _Contest, winner: int, seconds: float) -> None:
+        chosen[contest.fusion] = contest.entrants[winner]
+        options.context.record_time(contest.fusion, seconds)
+
     open_contests = {}
     for contest in contests:
         key = _key(contest, device, cold)
         if stored := cache.read("tuning", key):
-            chosen[contest.fusion] = contest.entrants[int(stored)]
+            settle(contest, *json.loads(stored))
         else:
             open_contests[contest.fusion] = key, contest
     with _Progress() as progress, ThreadPoolExecutor(1) as meanwhile:
         meanwhile.submit(launcher, "cuda")  # on first use it takes seconds to build. A failure recurs when it is needed
         entered = [entrant for _, contest in open_contests.values() for entrant in contest.entrants]
         usable = _build([*entered, *chosen.values()], Trial.helpers(entered), options, progress)
+        # Fusions without rivals are many, so one run times them all. It is rough, but it shows which are slow.
+        alone = {f: chosen[f] for f, (_, c) in open_contests.items() if len(c.entrants) == 1 and chosen[f] in usable}
+        rough = {} if second_round else time_each(alone, options, device)
         for done, (key, contest) in enumerate(open_contests.values()):
             progress.show("tuning", done, len(open_contests))
-            if (winner := _race(contest, usable, device, cold)) is not None:
-                cache.write("tuning", key, str(winner).encode())
-                chosen[contest.fusion] = contest.entrants[winner]
+            if contest.fusion in rough:
+                outcome: tuple[int, float] | None = 0, rough[contest.fusion]
+            else:
+                outcome = _race(contest, usable, options, cold)
+            if outcome:
+                cache.write("tuning", key, json.dumps(outcome).encode())
+                settle(contest, *outcome)
         for fusion, code in chosen.items():
-            if code not in usable:  # what a kernel needs is known for sure only once it is compiled
-                fitting = (other for other in candidates(fusion, options) if _build([other], [], options, progress))
-                chosen[fusion] = next(fitting, code)
+            if code not in usable or options.context.measured(fusion) is None:
+                rivals = itertools.chain([code], candidates(fusion, options))
+                chosen[fusion] = fitting.best_fit(rivals, gpu_of(options)) or code
     return chosen
 
 
-def _estimate(fusion: Instruction, options: Options) -> float:
-    lowered = kinds.lowered(fusion, options)
-    if isinstance(lowered, kinds.Pack):
-        return sum(cost.roofline_seconds(member.kernel, options.target) for member in lowered.members)
-    return cost.roofline_seconds(lowered.flat if isinstance(lowered, LoopKernel) else lowered, options.target)
+def expected_seconds(fusion: Instruction, options: Options) -> float:
+    """As measured, or else the roofline."""
+    return options.context.measured(fusion) or cost.fusion_seconds(fusion, options)
+
+
+def _may_be_slow(contest: _Contest, options: Options) -> bool:
+    """Only a plain fusion has other forms. A loop, besides, might never end on random data."""
+    if kinds.kind_of(contest.fusion) is not kinds.PLAIN:
+        return False
+    kernel = options.context.kernel(contest.fusion)
+    return sum(points(node.axes) for node in kernel.nodes) >= _TOO_LITTLE_WORK or len(kernel.nodes) >= _LONG_KERNEL
 
 
 def _parameter_bytes(uses: Mapping[Instruction, int]) -> int:
@@ -95,28 +126,29 @@ def _parameter_bytes(uses: Mapping[Instruction, int]) -> int:
     )
 
 
-def _enter(contests: list[_Contest], options: Options) -> list[_Contest]:
+def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[_Contest]:
     """Adds candidates, in turns that favour the slowest fusions, until the mode's budget is spent."""
     # Timings vary, and another choice may sum in another order, so strict numerics rule out tuning.
     if options.mode == "fast-compile" or options.strict:
         return []
     if options.mode == "max-autotune":
+        large = contests
         for contest in contests:
             contest.entrants += contest.further
     else:
         total = sum(contest.seconds for contest in contests)
-        contests = [contest for contest in contests if contest.seconds >= _SMALLEST_SHARE * total]
-        turns = [(contest.seconds / rank**2, contest) for contest in contests for rank in range(1, _MOST_CANDIDATES)]
-        budget = _EXTRA_KERNELS_PER_WORKER * build.worker_count()
+        large = [contest for contest in contests if contest.seconds >= _SMALLEST_SHARE * total]
+        turns = [(contest.seconds / rank**2, contest) for contest in large for rank in range(1, _MOST_CANDIDATES)]
+        budget = per_worker * build.worker_count()
         for _, contest in sorted(turns, key=lambda turn: -turn[0]):
             for entrant in itertools.islice(contest.further, 1 if budget > 0 else 0):
                 known = {call.code for earlier in contest.entrants for call in earlier.calls}
                 budget -= sum(call.code not in known for call in entrant.calls)
                 contest.entrants.append(entrant)
-    for contest in contests:
+    for contest in large:
         offers = (*matmul_candidates(contest.fusion, options), *convolution_candidates(contest.fusion, options))
         contest.entrants = list(dict.fromkeys([*contest.entrants, *offers]))
-    return [contest for contest in contests if len(contest.entrants) > 1]
+    return contests
 
 
 def _key(contest: _Contest, ordinal: int, cold: bool) -> str:
@@ -124,7 +156,7 @@ def _key(contest: _Contest, ordinal: int, cold: bool) -> str:
     codes = (call.code for entrant in contest.entrants for call in entrant.calls)
     libraries = [vendor.path(code.library) for code in codes if isinstance(code, LibraryCode)]
     machine = f"{device.name} {device.driver_version} {libraries} {build.toolchain()}"
-    return cache.key(machine, repr(cold), repr(contest.entrants))
+    return cache.key("winner and seconds", machine, repr(cold), repr(contest.entrants))
 
 
 def _build(
@@ -144,15 +176,15 @@ def _build(
     return {fusion for fusion in fusions if unfit.isdisjoint(call.code for call in fusion.calls)}
 
 
-def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -> int | None:
-    """The winner's number, or None if this device cannot tell now."""
+def _race(contest: _Contest, usable: set[FusionCode], options: Options, cold: bool) -> tuple[int, float] | None:
+    """The winner's number and seconds, or None if this device cannot tell now."""
     entrants = [entrant for entrant in contest.entrants if entrant in usable]
-    if len(entrants) < 2:
-        return contest.entrants.index(entrants[0]) if entrants else None
+    if not entrants:
+        return None
     try:
-        outcomes = _outcomes(contest.fusion, entrants, device, cold)
+        outcomes = _outcomes(contest.fusion, entrants, options, cold)
         if len(entrants) > 2 and not any(outcome.agrees for outcome in outcomes[1:]):
-            others = _outcomes(contest.fusion, entrants[1:], device, cold)
+            others = _outcomes(contest.fusion, entrants[1:], options, cold)
             if all(outcome.agrees for outcome in others):
                 _log.info("the first candidate for %s disagrees with all others, and is dropped", contest.fusion.name)
                 entrants, outcomes = entrants[1:], others
@@ -163,7 +195,7 @@ def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -
         ours = {entrant for entrant in entrants if all(isinstance(call.code, TritonCode) for call in entrant.calls)}
         if len(ours) == len(entrants):
             raise
-        return _race(contest, ours, device, cold)
+        return _race(contest, ours, options, cold)
     for entrant, outcome in zip(entrants, outcomes):
         _log.debug("%s takes %.1f us as %s", contest.fusion.shape, 1e6 * outcome.seconds, _outline(entrant))
     winner, best = entrants[0], outcomes[0].seconds
@@ -173,14 +205,15 @@ def _race(contest: _Contest, usable: set[FusionCode], device: int, cold: bool) -
             _log.info("a candidate for %s disagrees with the first, and is dropped", contest.fusion.name)
         elif outcome.seconds < _WINNING_MARGIN * best:
             winner, best = entrant, outcome.seconds
-    return contest.entrants.index(winner)
+    return contest.entrants.index(winner), best
 
 
-def _outcomes(fusion: Instruction, entrants: list[FusionCode], device: int, cold: bool) -> list[Outcome]:
-    outcomes = Trial(fusion, entrants, cold).run(device)
+def _outcomes(fusion: Instruction, entrants: list[FusionCode], options: Options, cold: bool) -> list[Outcome]:
+    device, limits = gpu_of(options).device or 0, index_limits(fusion, options)
+    outcomes = Trial(fusion, entrants, cold, limits=limits).run(device)
     if any(outcome.has_nans and not outcome.agrees for outcome in outcomes):
         # Where a square root, say, is given negative numbers, rounding decides which results are NaN.
-        return Trial(fusion, entrants, cold, signed=False).run(device)
+        return Trial(fusion, entrants, cold, signed=False, limits=limits).run(device)
     return outcomes
 
 

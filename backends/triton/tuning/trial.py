@@ -4,7 +4,7 @@ Nothing but a few figures crosses between the host and the device.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,8 +16,12 @@ from hlo.backends.runtime.launcher import timing
 from hlo.backends.runtime.program import Argument, Code, FusionCode, Launch, Place, Program, Ref, TritonCode
 from hlo.backends.triton.loading import load
 from hlo.dtypes import component
+from hlo.errors import OutOfMemoryError
 from hlo.ir import Instruction
+from hlo.kernel.ir import Indirect, Kernel, Load, reachable
+from hlo.passes.fusion import kinds
 from hlo.passes.fusion.kinds import in_place_pairs
+from hlo.passes.options import Options
 from hlo.shape import Shape
 
 _BLOCK = 2048
@@ -45,13 +49,14 @@ def block(size):
 def fill(size, out):
     index, inside = block(size)
     bits = (index + tl.load(size + 1)).to(tl.uint32) * 0x2C1B3C6D
-    bits = ((bits ^ (bits >> 15)) * 0x297A2D39 >> 24).to(tl.int32)
+    mixed = (bits ^ (bits >> 15)) * 0x297A2D39
+    bits = (mixed >> 24).to(tl.int32)
     if out.dtype.element_ty.is_floating():
         values = (bits - tl.load(size + 2)).to(tl.float32) * (1 / 512)
     elif out.dtype.element_ty == tl.int1:
         values = bits & 7 != 0
     else:
-        values = bits & 127
+        values = (mixed >> 1).to(tl.int64) % tl.load(size + 3)
     tl.store(out + index, values.to(out.dtype.element_ty), inside)
 
 
@@ -107,13 +112,55 @@ def _is_disturbed(rounds: NDArray[np.int64]) -> bool:
     return bool((second > _STEADY * best).any())
 
 
+def index_limits(fusion: Instruction, options: Options) -> dict[int, int]:
+    """For each operand that holds indices, how many places they pick from. Small ones would all hit the cache."""
+    lowered, limits = kinds.lowered(fusion, options), dict[int, int]()
+    for access in lowered.accesses if isinstance(lowered, Kernel) else ():
+        for index in (variable for variable in access.address.variables if isinstance(variable, Indirect)):
+            loads = (node for node in reachable([index.node]) if isinstance(node, Load) and node.dtype.is_integer)
+            for number in (node.buffer.number for node in loads):
+                limits[number] = max(index.high + 1, limits.get(number, 1))
+    return limits
+
+
+def time_each(codes: Mapping[Instruction, FusionCode], options: Options, device: int) -> dict[Instruction, float]:
+    """The seconds of each fusion's code, from one program that runs them all. There are none if memory is short."""
+    if not codes:
+        return {}
+    constants: list[int] = []
+    trials = [
+        Trial(fusion, [code], cold=False, limits=index_limits(fusion, options), constants=constants)
+        for fusion, code in codes.items()
+    ]
+    steps = tuple(step for number, trial in enumerate(trials) for step in trial.timed_once(2 + number))
+    size, arena_bytes = timing.RECORD_BYTES * (2 + len(trials)), max(trial.arena_bytes for trial in trials)
+    program = Program(steps, (size,), (size,), ((0, 0),), arena_bytes, np.array(constants, np.int64).tobytes())
+    try:
+        loaded = load(program, device)
+        runs = [loaded.run([np.zeros(size, np.uint8)])[0].view(np.int64) for _ in range(2)]
+    except OutOfMemoryError:
+        return {}
+    nanoseconds = np.min(runs, axis=0).reshape(-1, timing.RECORD_WORDS)[2:, 0]
+    return {fusion: 1e-9 * float(time) for fusion, time in zip(codes, nanoseconds)}
+
+
 class Trial:
     """With `cold`, each repeat reads its own copy of the operands that are parameters, as a large model would."""
 
-    def __init__(self, fusion: Instruction, candidates: Sequence[FusionCode], cold: bool, signed: bool = True) -> None:
+    def __init__(
+        self,
+        fusion: Instruction,
+        candidates: Sequence[FusionCode],
+        cold: bool,
+        signed: bool = True,
+        limits: Mapping[int, int] | None = None,
+        constants: list[int] | None = None,
+    ) -> None:
+        """`limits` are from `index_limits`. Trials that are to run in one program share their `constants`."""
+        self._limits = limits or {}
         self._fusion, self._candidates, self._signed = fusion, candidates, signed
-        self._arena_bytes = 0
-        self._constants: list[int] = []
+        self.arena_bytes = 0
+        self._constants = [] if constants is None else constants
         self._leaves = [shape for _, shape in fusion.shape.leaves()]
         self._updated = in_place_pairs(fusion)
         varied = {operand for operand in fusion.operands if cold and operand.opcode == "parameter"}
@@ -151,7 +198,7 @@ class Trial:
             4 * _FIGURES * len(self._leaves) * len(self._candidates),
         )
         constants = np.array(self._constants, np.int64).tobytes()
-        return Program(steps, sizes, sizes, ((0, 0), (1, 1)), self._arena_bytes, constants)
+        return Program(steps, sizes, sizes, ((0, 0), (1, 1)), self.arena_bytes, constants)
 
     def run(self, device: int) -> list[Outcome]:
         program = self.program()
@@ -171,9 +218,19 @@ class Trial:
         agrees = (error <= _TOLERANCE**2 * norm) & (unlike == 0)
         return [(bool(agreeing.all()), bool(counts.any())) for agreeing, counts in zip(agrees, nans)]
 
-    def _checks(self) -> Iterator[Launch]:
+    def timed_once(self, record: int) -> Iterator[Launch]:
+        """The first candidate, once to warm the caches and once into that record."""
+        yield from self._fills()
+        for stamp in (1, record):
+            yield from self._launches(self._candidates[0], self._actual, 0)
+            yield timing.stamp("cuda", 0, stamp)
+
+    def _fills(self) -> Iterator[Launch]:
         for seed, copies in enumerate(self._operands):
             yield from (self._call("fill", array, seed=seed) for array in copies)
+
+    def _checks(self) -> Iterator[Launch]:
+        yield from self._fills()
         for number, candidate in enumerate(self._candidates):
             results = self._actual if number else self._expected
             for leaf, (array, shape) in enumerate(zip(results, self._leaves)):
@@ -207,7 +264,7 @@ class Trial:
 
     def _call(self, name: str, array: _Array, *others: Place, seed: int = 0) -> Launch:
         size = Place("constants", 0, 8 * len(self._constants))
-        self._constants += [array.size, seed * 1_000_003, 128 if self._signed else -1, 0]
+        self._constants += [array.size, seed * 1_000_003, 128 if self._signed else -1, self._limits.get(seed, 128)]
         return Launch(_helper(name, array.dtype, array.size), (size, array.place, *others), name)
 
     def _array(self, shape: Shape) -> _Array:
@@ -215,6 +272,6 @@ class Trial:
         return _Array(self._allocate(shape.nbytes), part.name, shape.nbytes // part.itemsize)
 
     def _allocate(self, size: int) -> Place:
-        place = Place("arena", 0, self._arena_bytes)
-        self._arena_bytes += aligned(size)
+        place = Place("arena", 0, self.arena_bytes)
+        self.arena_bytes += aligned(size)
         return place
