@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bench import cliffs, everyday, extra, networks, real, workloads
+from bench import assorted, cliffs, everyday, extra, networks, real, workloads
 from bench.workloads import Workload
 from hlo.backends.triton.targets import H100
 
@@ -19,7 +19,7 @@ def _cliff(name: str, full: bool) -> Workload:
     return Workload(fn, jax.device_put(args))
 
 
-BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS
+BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS | assorted.WORKLOADS
 # These are judged by their first call too, so they start from an empty cache.
 FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
 FIRST_CALLS |= real.WORKLOADS
@@ -33,6 +33,7 @@ SETS = {
     "suite": list(workloads.WORKLOADS),
     "extra": list(extra.WORKLOADS),
     "everyday": list(everyday.WORKLOADS),
+    "assorted": list(assorted.WORKLOADS),
     "networks": list(networks.WORKLOADS),
     "real": list(real.WORKLOADS),
     "real_ml": list(real.ml.PROGRAMS),

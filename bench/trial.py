@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from bench import accuracy, extra, suite, workloads
+from bench.estimates import estimate_us
 from bench.timing import SLOW_SECONDS, Contender, microseconds
 from hlo import hlo_jit
 from hlo.backends.runtime.program import launches
@@ -181,6 +182,8 @@ class Trial:
                 "us": 1e6 * (kernel.seconds or 0) * kernel.calls,
                 "roofline_us": 1e6 * kernel.floor_seconds * kernel.calls,
                 "calls": kernel.calls,
+                "kind": kernel.kind,
+                "estimate_us": estimate_us(fusion, analysis.executable.options),
             }
             for kernel, fusion in zip(analysis.kernels, analysis.fusions, strict=True)
         ]

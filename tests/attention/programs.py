@@ -93,6 +93,10 @@ def learned_bias(q, k, v, bias):
     return jax.grad(lambda *args: jnp.sin(scored(lambda s, i, j, b: s + b)(*args)).sum(), range(4))(q, k, v, bias)
 
 
+def repeated_heads(q, k, v):
+    return with_matmul(q, *(jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v)))
+
+
 def paged(q, k, v, pages):
     return jax.nn.dot_product_attention(q, *(x.reshape(-1, 10, *x.shape[2:])[pages].reshape(x.shape) for x in (k, v)))
 
@@ -125,6 +129,7 @@ PROGRAMS = {
         qkv(70, 70, heads=4),
     ),
     "decoding": lambda: (jax.nn.dot_product_attention, qkv(1, 700, heads=8)),
+    "repeated_heads": lambda: (repeated_heads, qkv(1, 700, heads=8)),
     "one_query_a_head": lambda: (jax.nn.dot_product_attention, qkv(1, 300)),
     "wide_heads": lambda: (causal, qkv(40, 40, 1, 1, width=300)),
     "shared_rotary_keys": lambda: (with_gradient(shared_rotary_keys), qkv(70, 90, 3, 3, width=40, value_width=16)),

@@ -14,7 +14,7 @@ from tests.attention.programs import PROGRAMS, causal, qkv, scored, with_gradien
 from tests.options import for_h100
 
 QUICK = {"causal", "hidden_rows", "softmax_where", "decoding", "grouped_heads", "length_in_an_array", "long_f32"}
-QUICK |= {"learned_bias", "paged", "shared_rotary_keys", "shared_keys", "crossed_batches"}
+QUICK |= {"repeated_heads", "learned_bias", "paged", "shared_rotary_keys", "shared_keys", "crossed_batches"}
 
 
 def cases():

@@ -5,7 +5,7 @@ import json
 import jax
 import pytest
 
-from bench import suite, workloads
+from bench import estimates, suite, workloads
 from hlo import hlo_jit
 from hlo.backends.runtime.program import TritonCode, launches
 from hlo.backends.triton.toolchain.build import build
@@ -57,6 +57,9 @@ def test_the_bench_prints_and_records_a_row(tmp_path):
     assert (row["accurate"], row["kernels"], len(row["profile"])) == (True, 1, 1)
     assert row["speedup"] == row["times_us"]["jax.jit"] / row["times_us"]["hlo_jit"]
     assert row["profile"][0]["name"] in printed
+    (sample,) = estimates.samples(row | {"profile": [row["profile"][0] | {"us": 100.0}]})
+    assert sample.ratio == 100 / row["profile"][0]["estimate_us"]
+    assert "softmax" in list(estimates.report([sample], 1))[-1]
 
 
 @pytest.mark.slow

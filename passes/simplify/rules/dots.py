@@ -1,5 +1,6 @@
 """Dots take views and exact widenings of their operands for free, and the smallest need no matrix unit."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from hlo.passes.simplify.rules.converts import holds_every_value
 from hlo.shape import array
 
 RULES = RuleSet()
+
+_FEW_ROWS = 4
 
 
 class DotOperand(NamedTuple):
@@ -131,3 +134,43 @@ def dot_of_widened(root: Instruction, build: Builder) -> Instruction | None:
     if x.dtype is not y.dtype or x.dtype not in (dtypes.BF16, dtypes.F16):
         return None
     return build.op("dot", x, y, shape=root.shape, **root.attributes)
+
+
+def _without_repeats(side: DotOperand, build: Builder) -> tuple[DotOperand, int, int] | None:
+    """If the operand repeats each matrix along a batch dimension: it without that, which dimension, and how often."""
+    merged = side.value.operands[0] if side.value.opcode == "convert" else side.value
+    repeated = merged.operands[0] if merged.opcode == "reshape" else merged
+    if repeated.opcode != "broadcast" or not repeated.operands[0].dims:
+        return None
+    kept, wide, dims = repeated.attributes["dimensions"], repeated.dims, list(merged.dims)
+    for (number, dim), copies in itertools.product(enumerate(side.batch), range(len(wide))):
+        is_minor_part = math.prod(wide[: copies + 1]) == math.prod(dims[: dim + 1]) and dims[dim] % wide[copies] == 0
+        if copies not in kept and wide[copies] > 1 and is_minor_part:
+            dims[dim] //= wide[copies]
+            once = spread(build, repeated.operands[0], [*wide[:copies], 1, *wide[copies + 1 :]], kept)
+            return side._replace(value=build.convert(build.reshape(once, dims), side.value.dtype)), number, wide[copies]
+    return None
+
+
+@RULES.rounding("dot")
+def dot_of_repeated_matrices(root: Instruction, build: Builder) -> Instruction | None:
+    """dot(x, repeat(y)) -> dot(x, y), with the repeats as more rows of x, as for grouped heads in decoding.
+
+    With few rows, reading `y` is all the time that it takes, and this reads it once.
+    """
+    sides = dot_operands(root)
+    for own, other in ((1, 0), (0, 1)):
+        rows = sides[other]
+        if not root.shape.size or math.prod(rows.sizes(rows.free)) > _FEW_ROWS:
+            continue
+        if found := _without_repeats(sides[own], build):
+            sides[own], number, repeats = found
+            at, dims = rows.batch[number], rows.value.dims
+            cut = build.reshape(rows.value, [*dims[:at], dims[at] // repeats, repeats, *dims[at + 1 :]])
+            sides[other] = DotOperand(cut, *(tuple(d + (d > at) for d in each) for each in rows[1:]))
+            product = dot_like(build, root, *sides)
+            new = len(rows.batch) + other * len(sides[0].free) + sides[other].free.index(at + 1)
+            order = [d for d in range(product.shape.rank) if d != new]
+            order.insert(number + 1, new)
+            return build.reshape(build.transpose(product, order), root.dims)
+    return None
