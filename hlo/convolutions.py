@@ -17,7 +17,7 @@ class Role(NamedTuple):
     array: int  # which operand of the convolution, or `RESULT`
     dims: tuple[int, ...]  # that array's dimensions, in the order of the formula
 
-    def turned(self) -> Role:
+    def transposed(self) -> Role:
         return Role(self.array, (self.dims[1], self.dims[0], *self.dims[2:]))
 
 
@@ -52,12 +52,12 @@ def as_layer(convolution: Instruction) -> Layer | None:
     gives_filters = batch_groups > 1 or (is_wide and feature_groups == 1)
     if max(spreads) == 1:
         if gives_filters:
-            return Layer(left.turned(), result.turned(), right.turned(), dilations, strides, low)
+            return Layer(left.transposed(), result.transposed(), right.transposed(), dilations, strides, low)
         return Layer(left, right, result, strides, dilations, low)
     if feature_groups * batch_groups > 1 or max(dilations if gives_filters else strides) > 1:
         return None
     taps, steps = (counts, strides) if gives_filters else (sizes, dilations)
     padding = tuple((count - 1) * step - before for count, step, before in zip(taps, steps, low))
     if gives_filters:
-        return Layer(right.turned(), result, left.turned(), spreads, steps, padding, flipped=True)
-    return Layer(result, right.turned(), left, spreads, steps, padding, flipped=True)
+        return Layer(right.transposed(), result, left.transposed(), spreads, steps, padding, flipped=True)
+    return Layer(result, right.transposed(), left, spreads, steps, padding, flipped=True)

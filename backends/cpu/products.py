@@ -20,17 +20,17 @@ from hlo.kernel.analysis.accesses import contiguous_run
 from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Dot, Indirect, Kernel, Load, Node, Store, reachable
 
-_DEPTH = 256  # a panel of the right side, 16 or 32 KB, stays in the first-level cache while the rows go by
+_DEPTH = 256  # a panel of the B operand, 16 or 32 KB, stays in the first-level cache while the rows go by
 _KEPT_BYTES, _KEPT_IN_ALL = 8 << 20, 64 << 20
 
 
 def kept_bytes(workers: int) -> int:
-    """The most of a packed right side that a thread keeps from one tile to the next."""
+    """The most of a packed B operand that a thread keeps from one tile to the next."""
     return min(_KEPT_BYTES, _KEPT_IN_ALL // workers)
 
 
 class Sides(NamedTuple):
-    """The right side is the one whose own axes, the columns, lie along the lanes."""
+    """The B operand is the one whose own axes, the columns, lie along the lanes."""
 
     left: Node
     right: Node
@@ -53,7 +53,7 @@ def sides_of(dot: Dot, kernel: Kernel, lanes: int) -> Sides:
 
 @dataclass(frozen=True)
 class _Panels(Local):
-    """The right side, cut into panels `width` columns wide. Each is `pitch` elements long, and depth is major in it."""
+    """The B operand, cut into panels `width` columns wide. Each is `pitch` elements long, and depth is major in it."""
 
     column: Expr = indexing.ZERO
     width: int = 1
@@ -138,7 +138,7 @@ def _panels(frame: Frame, dot: Dot, columns: list[Var], block: Var | None) -> _P
 
 
 def _left(frame: Frame, dot: Dot, node: Node, rows: list[Var]) -> tuple[str, int, int]:
-    """A pointer to the left side, and its strides along rows and depth."""
+    """A pointer to the A operand, and its strides along rows and depth."""
     held, row = frame.held.get(node), rows[-1] if rows else dot.axis
     if node.dtype is dot.dtype and len(rows) <= 1:
         if held and held.strides.get(dot.axis) == 1:

@@ -191,7 +191,7 @@ def _plain(kernel: Kernel, tileable: list[Var], workers: int) -> dict[Var, int]:
 
 
 def _for_dot(kernel: Kernel, dot: Dot, tileable: list[Var], workers: int, lanes: int) -> dict[Var, int]:
-    """Rows change fastest, so that a thread packs the right side once for many tiles."""
+    """Rows change fastest, so that a thread packs the B operand once for many tiles."""
     sides = sides_of(dot, kernel, lanes)
     rows, columns = ([axis for axis in tileable if axis in own] for own in (sides.rows, sides.columns))
     extents = {axis: 1 for axis in tileable if axis not in (*rows, *columns)}

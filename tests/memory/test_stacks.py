@@ -41,7 +41,7 @@ def largest(x, w):
 LAYERS = {
     "gelu": lambda x, w: x + jax.nn.gelu(x @ w),
     "norm": lambda x, w: layer_norm(x, 1.5, 0.5) @ w,
-    "turned": lambda x, w: jax.nn.silu((x @ w).T).T * jnp.cos(x),
+    "transposed": lambda x, w: jax.nn.silu((x @ w).T).T * jnp.cos(x),
     "attention": attention,
     "largest": largest,
 }

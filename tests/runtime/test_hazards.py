@@ -1,4 +1,4 @@
-"""The matrix units read their left side from registers while later instructions run, so nothing may write those."""
+"""The matrix units read their A operand from registers while later instructions run, so nothing may write those."""
 
 import itertools
 import re
@@ -69,11 +69,11 @@ def test_no_descriptor_comes_from_a_register_that_was_never_written():
 @pytest.mark.gpu
 def test_products_of_two_layouts_at_one_address_are_exact():
     rng = np.random.default_rng(0)
-    turned, plain, weights = (rng.integers(-3, 4, dims) for dims in ((32, 128), (2, 128, 32), (3, 16, 32)))
-    arrays = [array.astype(BF16) for array in (turned, plain, weights)]
+    transposed, plain, weights = (rng.integers(-3, 4, dims) for dims in ((32, 128), (2, 128, 32), (3, 16, 32)))
+    arrays = [array.astype(BF16) for array in (transposed, plain, weights)]
     launch = Launch(TWO_LAYOUTS_CODE, (*map(parameter, range(3)), result(0)), "kernel")
     (got,) = load(program([launch], [array.nbytes for array in arrays], [128 * 16 * 4])).run(arrays)
-    expected = np.einsum("prd,pcd->rc", np.stack([turned.T, *plain]), weights)
+    expected = np.einsum("prd,pcd->rc", np.stack([transposed.T, *plain]), weights)
     np.testing.assert_array_equal(got.view(F32).reshape(128, 16), expected)
 
 
@@ -103,7 +103,7 @@ def test_no_product_outlasts_its_trip_if_its_operand_has_no_spare_buffer(name, m
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("candidate", range(3))
-@pytest.mark.parametrize("name", ["converted", "scaled", "turned", *READ_TWICE])
+@pytest.mark.parametrize("name", ["converted", "scaled", "transposed", *READ_TWICE])
 def test_large_products_through_registers_are_exact(name, candidate, monkeypatch):
     function, *shapes = PROGRAMS[name]
     rng = np.random.default_rng(0)

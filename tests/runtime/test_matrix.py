@@ -79,7 +79,7 @@ PROGRAMS = {
     "f32, repacked": f"""
         a = f32[520,136] parameter(0)  b = f32[136,72] parameter(1)
         ROOT d = f32[520,72] dot(a, b), {DOT}""",
-    "f32, turned": """
+    "f32, transposed": """
         a = f32[264,72] parameter(0)  b = f32[264,520] parameter(1)
         ROOT d = f32[72,520] dot(a, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}""",
     "three products of one vector": """
@@ -260,7 +260,7 @@ def test_the_short_erfc_of_gelu_epilogues_is_within_a_rounding_at_every_input(dt
 
 TF32_PRODUCTS = {
     "plain": (lambda x, w: x @ w, (512, 256), (256, 128)),
-    "turned": (lambda x, w: x.T @ w, (256, 128), (256, 512)),
+    "transposed": (lambda x, w: x.T @ w, (256, 128), (256, 512)),
     "computed": (lambda x, w: abs(x) @ abs(w).T, (512, 256), (128, 256)),
     "small tiles": (lambda x, w: x @ w, (16, 256), (256, 256)),
     "convolution": (lambda x, w: jax.lax.conv(x, w, (1, 1), "SAME"), (4, 32, 12, 12), (32, 32, 3, 3)),

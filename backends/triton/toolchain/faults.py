@@ -62,7 +62,7 @@ FAULTS = (  # in the order in which they are repaired
         "ptxas",
         "12.8, 12.9",
         "the registers of an operand that all trips of a loop share are reused inside the loop",
-        lambda ptx, _: repairs.with_held_sides_kept(ptx),
+        lambda ptx, _: repairs.with_held_a_operands_kept(ptx),
         repaired_before=(13, 0),
     ),
     Fault(

@@ -1,4 +1,4 @@
-"""Reads machine code for writes to the registers from which the matrix units take a product's left side.
+"""Reads machine code for writes to the registers from which the matrix units take a product's A operand.
 
 Both Triton and ptxas have emitted such writes, and the result is then wrong only at some sizes or some of the time.
 """
@@ -27,7 +27,7 @@ def find(lines: Sequence[str]) -> list[str]:
 
 
 def unreadable(lines: Sequence[str]) -> str | None:
-    """What `find` would not understand, in code that takes some product's left side from registers."""
+    """What `find` would not understand, in code that takes some product's A operand from registers."""
     for line in lines:
         forms = (("GMMA.", _PRODUCT), ("WARPGROUP.DEPBAR", _WAIT), ("BRA ", _JUMP))
         if any(word in line and not form.search(line) for word, form in forms):
@@ -38,7 +38,7 @@ def unreadable(lines: Sequence[str]) -> str | None:
 
 
 def _while_in_flight(lines: Sequence[str]) -> Iterator[str]:
-    """A product reads its left side until it is waited for, which may be in a loop's next trip."""
+    """A product reads its A operand until it is waited for, which may be in a loop's next trip."""
     committed: list[set[int]] = []
     issued: set[int] = set()
     for line in (each for number, last in enumerate(lines) for each in (last, *_loop_ending_at(lines, number))):
@@ -52,7 +52,7 @@ def _while_in_flight(lines: Sequence[str]) -> Iterator[str]:
 
 
 def _while_held(lines: Sequence[str]) -> Iterator[str]:
-    """A left side that comes from before a loop is needed on every trip, as no kernel of ours carries one."""
+    """An A operand that comes from before a loop is needed on every trip, as no kernel of ours carries one."""
     for number in range(len(lines)):
         made: set[int] = set()
         held: set[int] = set()

@@ -34,7 +34,7 @@ def lacks_a_buffer(ttgir: str) -> bool:
 
 
 def reads_registers(ptx: str) -> bool:
-    """Whether the matrix units take the left side of some product from registers."""
+    """Whether the matrix units take the A operand of some product from registers."""
     return bool(_LEFT_IN_REGISTERS.search(ptx))
 
 
@@ -88,8 +88,8 @@ def with_whole_waits(ptx: str) -> str:
     return re.sub(last_wait, r"\1 0", ptx, flags=re.DOTALL)
 
 
-def with_held_sides_kept(ptx: str) -> str:
-    """ptxas 12.8 and 12.9 may reuse the registers of a left side that only a loop's later trips still need.
+def with_held_a_operands_kept(ptx: str) -> str:
+    """ptxas 12.8 and 12.9 may reuse the registers of an A operand that only a loop's later trips still need.
 
     So those that come from an earlier block are used once more at the end, by stores that never happen.
     """
