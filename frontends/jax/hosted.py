@@ -9,6 +9,8 @@ import jax
 from jax.extend import core
 
 from hlo.frontends.jax import private as jax_private
+from hlo.frontends.jax.resume import Resumer
+from hlo.frontends.jax.suspension import Finder
 from hlo.ir import Frame, Metadata
 
 _KINDS = {
@@ -84,6 +86,7 @@ class Splitter:
         self._platform = platform
         self._make_call = make_call
         self._needs_split: dict[Any, bool] = {}
+        self._resumer = Resumer(Finder(_kind, self._callee, self._stands_apart))
 
     def needs_split(self, jaxpr: Any) -> bool:
         if jaxpr not in self._needs_split:
@@ -104,6 +107,8 @@ class Splitter:
         """The jaxpr that the equation does nothing but call, on its last operands."""
         if (platforms := equation.params.get("branches_platforms")) is not None:
             return equation.params["branches"][self._branch(platforms)]
+        if equation.primitive.name == "check" and equation.params["debug"]:  # it does nothing outside `checkify`
+            return jax.make_jaxpr(lambda: ())()
         return _closed(_bodies(equation)[0]) if equation.primitive.name in _CALLS else None
 
     def split(self, jaxpr: Any, caller: tuple[Frame, ...] = ()) -> Any:
@@ -134,7 +139,7 @@ class Splitter:
         for equation in jaxpr.eqns:
             operands = renamed(equation.invars)
             frames = (*_frames(equation), *caller) if self._stands_apart(equation) else None
-            if frames is not None and (callee := self._callee(equation)) is not None:
+            if frames is not None and (callee := self._callee(equation) or self._resumer.rewrite(equation)) is not None:
                 inner = dict(zip(reversed(callee.jaxpr.invars), reversed(operands)))
                 for variable, value in zip(callee.jaxpr.constvars, callee.consts):
                     inner[variable] = jax_private.new_variable(variable.aval)
