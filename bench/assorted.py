@@ -76,7 +76,7 @@ def recommender_grad(shrink: int) -> tuple[Any, ...]:
 
 @assorted
 def contrastive_loss_grad(shrink: int) -> tuple[Any, ...]:
-    def loss(pair: tuple[Array, Array]) -> Array:
+    def loss(pair: tuple[Array, Array]) -> Any:
         a, b = (x / jnp.linalg.norm(x.astype(F32), axis=1, keepdims=True).astype(BF16) for x in pair)
         logits = 14 * (a @ b.T).astype(F32)
         return -sum(jnp.diagonal(jax.nn.log_softmax(logits, axis)).mean() for axis in (0, 1)) / jnp.float32(2)
@@ -135,7 +135,7 @@ def option_greeks(shrink: int) -> tuple[Any, ...]:
 @assorted
 def ssim_grad(shrink: int) -> tuple[Any, ...]:
     def similarity(a: Array, b: Array) -> Array:
-        def mean(x: Array) -> Array:
+        def mean(x: Array) -> Any:
             return lax.reduce_window(x, 0.0, lax.add, (1, 7, 7, 1), (1, 1, 1, 1), "VALID") / 49
 
         ma, mb = mean(a), mean(b)

@@ -34,14 +34,14 @@ def observe(jitted: Jitted[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) 
     """Calls the function, with random values for bare shapes. Donated arguments and references stay as they were."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     leaves = [_random(x, seed) if isinstance(x, jax.ShapeDtypeStruct) else x for seed, x in enumerate(leaves)]
-    args, kwargs = tree.unflatten(leaves)
+    args, kwargs = jax.tree.unflatten(tree, leaves)
     traced = jitted._traceable.trace(*args, **kwargs)
     donates = any(info.donated for info in jax.tree.leaves(traced.args_info))
     references = [x for x in (*leaves, *jax_private.open_trace(traced)[1]) if isinstance(x, jax.Ref)]
 
     def seconds_for(function: Callable[..., Any]) -> float:
         copies = [jnp.copy(x) if donates and isinstance(x, jax.Array) else x for x in leaves]
-        own_args, own_kwargs = tree.unflatten(jax.block_until_ready(copies))
+        own_args, own_kwargs = jax.tree.unflatten(tree, jax.block_until_ready(copies))
         with _restored(references):
             start = time.perf_counter()
             jax.block_until_ready(function(*own_args, **own_kwargs))

@@ -87,7 +87,9 @@ class Lowered:
 
     def _plain(self) -> jax.stages.Lowered:
         platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
-        return self._traced.lower(lowering_platforms=(platform,))  # naming it keeps `hlo.install` out
+        # Naming the platform keeps `hlo.install` out.
+        lowered: jax.stages.Lowered = self._traced.lower(lowering_platforms=(platform,))
+        return lowered
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """The unoptimised HLO, with source locations. With hosted ops, one module for each part between them."""

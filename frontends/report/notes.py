@@ -31,7 +31,7 @@ def notes_on(executable: Executable) -> list[Note]:
         for maker in node.inputs if takes_time(node.instruction) else ():
             readers.setdefault(maker, []).append(node.instruction)
 
-    missed, stored = [], []
+    missed, stored = list[Note](), list[Note]()
     fusions = (i for computation in module.computations() for i in computation.instructions if i.opcode == "fusion")
     for fusion in fusions:
         size, source = fusion.shape.nbytes, source_of(fusion)

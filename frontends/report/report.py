@@ -72,8 +72,8 @@ class Report:
     ) -> None:
         self._analyses = list(analyses)
         self._around = Surroundings(surroundings, analyses) if surroundings else None
-        counted = self._around.runs if self._around else dict.fromkeys(range(len(analyses)), 1)
-        counted = observed.runs if observed and observed.runs is not None else counted
+        foreseen = self._around.runs if self._around else dict.fromkeys(range(len(analyses)), 1)
+        counted = observed.runs if observed and observed.runs is not None else foreseen
         runs = [counted.get(number, 0) for number in range(len(analyses))]
 
         repeats: dict[Hashable, list[Site]] = {}

@@ -168,7 +168,7 @@ def dot_of_repeated_matrices(root: Instruction, build: Builder) -> Instruction |
             at, dims = rows.batch[number], rows.value.dims
             cut = build.reshape(rows.value, [*dims[:at], dims[at] // repeats, repeats, *dims[at + 1 :]])
             sides[other] = DotOperand(cut, *(tuple(d + (d > at) for d in each) for each in rows[1:]))
-            product = dot_like(build, root, *sides)
+            product = dot_like(build, root, sides[0], sides[1])
             new = len(rows.batch) + other * len(sides[0].free) + sides[other].free.index(at + 1)
             order = [d for d in range(product.shape.rank) if d != new]
             order.insert(number + 1, new)
