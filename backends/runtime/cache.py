@@ -9,8 +9,8 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,18 @@ def fetch(kind: str, name: str, make: Callable[[], bytes]) -> bytes:
         data = make()
         write(kind, name, data)
     return data
+
+
+@contextmanager
+def exclusive(name: str) -> Iterator[None]:
+    """Wait for any other process that is making what `name` stands for. The system frees the lock of one that dies."""
+    from filelock import FileLock
+
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # without a lock, the work is only done twice
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder() / f"lock-{name[:2]}"))  # so that the files are few
+        yield
 
 
 def pack(header: Any, *blobs: bytes) -> bytes:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
 
 from hlo.frontends.jax import private as jax_private
+from hlo.frontends.jax.placement import touches_host_memory
 from hlo.frontends.jax.resume import Resumer
 from hlo.frontends.jax.suspension import Finder
-from hlo.ir import Frame, Metadata
+from hlo.ir import Frame, Instruction, Metadata
+from hlo.passes.cuts.collectives import COLLECTIVES
 
 _KINDS = {
     "callback": "pure_callback io_callback debug_callback debug_print buffer_callback check inspect_sharding",
     "token": "create_token after_all",
-    "collective": "shard_map reshard axis_index psum psum_invariant pmax pmin ppermute pbroadcast psend precv "
+    "collective": "shard_map axis_index psum psum_invariant pmax pmin ppermute pbroadcast psend precv "
     "all_gather all_gather_invariant all_gather_reduced all_to_all ragged_all_to_all reduce_scatter "
     "unreduced_psum unreduced_pmax unreduced_pmin unreduced_reduce_scatter",
     "FFT": "fft",
@@ -26,6 +29,7 @@ _KINDS = {
     "dot_product_attention_bwd_wrapper scaled_matmul_wrapper hlo_launch",
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+HOSTED_NAMES = frozenset(name + suffix for name in _KIND_OF for suffix in ("", "_start", "_done")) - {"shard_map"}
 
 # Primitives that only call a jaxpr, once every transform has been applied.
 _CALLS = frozenset({"hlo_call", "jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "remat2"})
@@ -42,12 +46,23 @@ class Hosted(NamedTuple):
         return f"{self.name} ({self.kind})" + (f" at {self.source.file}:{self.source.line}" if self.source else "")
 
 
+def hosted_op(op: Instruction) -> Hosted:
+    """For an op that was found in HLO. It has JAX's name where the program asked for it by name."""
+    name = op.metadata.op_name.rpartition("/")[2]
+    kind = "collective" if op.opcode in COLLECTIVES else _KIND_OF.get(name, "foreign call")
+    if _KIND_OF.get(name) != kind:
+        name = op.attributes.get("custom_call_target", op.opcode)
+    return Hosted(name, kind, op.metadata.source)
+
+
 def _kind(equation: core.JaxprEqn) -> str | None:
     name = equation.primitive.name.removesuffix("_start").removesuffix("_done")
     if name in ("psum", "pmax", "pmin") and all(isinstance(axis, int) for axis in equation.params.get("axes", "?")):
         return None  # `vmap` has made it a reduction of one device's array
     if name in _KIND_OF:
         return _KIND_OF[name]
+    if equation.effects and jax_private.calls_back(equation) and not _bodies(equation):
+        return "callback"  # in the primitive's lowering
     # A primitive that is lowered for named platforms only is some library's way to call native code.
     return None if jax_private.has_generic_lowering(equation.primitive) else "foreign call"
 
@@ -81,12 +96,29 @@ class Splitter:
     Afterwards `hosted` lists the ops that were left.
     """
 
-    def __init__(self, platform: str, make_call: Callable[[Any], tuple[core.Primitive, dict[str, Any]]]) -> None:
+    def __init__(
+        self, platform: str, devices: int, make_call: Callable[[Any], tuple[core.Primitive, dict[str, Any]]]
+    ) -> None:
+        self._devices = devices
         self.hosted: list[Hosted] = []
         self._platform = platform
         self._make_call = make_call
         self._needs_split: dict[Any, bool] = {}
         self._resumer = Resumer(Finder(_kind, self._callee, self._stands_apart))
+
+    def is_hosted(self, equation: core.JaxprEqn) -> bool:
+        """Whether JAX's own rule for the platform has to lower the equation."""
+        return _kind(equation) is not None
+
+    def _cut_for(self, equation: core.JaxprEqn) -> str | None:
+        """The kind of hosted op that the equation is, if the jaxpr has to be split around it."""
+        kind = _kind(equation)
+        if kind == "collective" and self._devices == 1:
+            return None  # it is dropped from the HLO
+        # A CPU has one memory, and JAX ignores these there too.
+        if kind is None and self._platform != "cpu" and touches_host_memory(equation) and not _bodies(equation):
+            return "host memory"
+        return kind
 
     def needs_split(self, jaxpr: Any) -> bool:
         if jaxpr not in self._needs_split:
@@ -96,7 +128,7 @@ class Splitter:
     def _stands_apart(self, equation: core.JaxprEqn) -> bool:
         if (platforms := equation.params.get("branches_platforms")) is not None:
             return platforms[self._branch(platforms)] is not None or self.needs_split(self._callee(equation))
-        return _kind(equation) is not None or any(map(self.needs_split, _bodies(equation)))
+        return self._cut_for(equation) is not None or any(map(self.needs_split, _bodies(equation)))
 
     def _branch(self, platforms: Any) -> int:
         """Which branch of `lax.platform_dependent` runs here. Neutral lowering can only take the default one."""
@@ -140,6 +172,8 @@ class Splitter:
             operands = renamed(equation.invars)
             frames = (*_frames(equation), *caller) if self._stands_apart(equation) else None
             if frames is not None and (callee := self._callee(equation) or self._resumer.rewrite(equation)) is not None:
+                if equation.primitive.name == "remat2":
+                    operands = _behind_barrier(equation, operands, frames, flat)
                 inner = dict(zip(reversed(callee.jaxpr.invars), reversed(operands)))
                 for variable, value in zip(callee.jaxpr.constvars, callee.consts):
                     inner[variable] = jax_private.new_variable(variable.aval)
@@ -177,7 +211,7 @@ class Splitter:
         return equations[::-1]
 
     def _host(self, equation: core.JaxprEqn, frames: tuple[Frame, ...]) -> core.JaxprEqn:
-        kind = _kind(equation)
+        kind = self._cut_for(equation)
         if kind is not None and equation.primitive.name != "shard_map":
             self.hosted.append(Hosted(equation.primitive.name, kind, Metadata(frames=frames).source))
             return equation
@@ -194,6 +228,21 @@ class Splitter:
         primitive, params = self._make_call(_closed(core.Jaxpr((), inputs, outputs, equations, effects, debug_info)))
         first = equations[0]
         return core.new_jaxpr_eqn(inputs, outputs, primitive, params, effects, first.source_info, first.ctx)
+
+
+def _behind_barrier(
+    checkpoint: core.JaxprEqn, operands: list[Any], frames: tuple[Frame, ...], flat: list[Any]
+) -> list[Any]:
+    """Opening a checkpoint keeps its barrier, without which its second computation would be merged with the first."""
+    wanted = checkpoint.params["prevent_cse"]
+    flags = wanted if isinstance(wanted, tuple) else (wanted,) * len(operands)
+    held = list(dict.fromkeys(_variables(compress(operands, flags))))
+    if not (held and checkpoint.params["differentiated"]):
+        return operands
+    barrier = jax_private.new_barrier(held, checkpoint)
+    flat.append((barrier, frames))
+    released = dict(zip(held, barrier.outvars))
+    return [released[x] if flag and isinstance(x, core.Var) else x for x, flag in zip(operands, flags)]
 
 
 def _variables(atoms: Any) -> Iterator[core.Var]:

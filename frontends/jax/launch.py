@@ -15,6 +15,7 @@ from hlo.backends.runtime.executable import Executable
 from hlo.backends.runtime.launcher.driver import get_device
 from hlo.errors import UnsupportedError
 from hlo.frontends.jax import private as jax_private
+from hlo.frontends.jax import private_sharding
 from hlo.shape import Shape
 
 
@@ -34,6 +35,12 @@ def backend_for(backend: str, platform: str) -> str:
     return host_backend() if platform == "cpu" else "triton"
 
 
+def gpu_of(context: mlir.LoweringRuleContext) -> int:
+    """The driver's number for the GPU that this process runs the call on. Under `jax.distributed` it is seldom 0."""
+    is_here = platform_of(context) == "cuda" and jax.default_backend() == "gpu"
+    return private_sharding.local_ordinal(context) if is_here else 0
+
+
 def avals_of(shapes: Sequence[Shape]) -> list[Any]:
     return [jax.core.ShapedArray(shape.dims, shape.dtype.numpy) for shape in shapes]
 
@@ -43,7 +50,7 @@ def as_stored(array: Any) -> Any:
     return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
 
 
-def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: Executable) -> Any:
+def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: Executable, device: int = 0) -> Any:
     """Emit the call. It sees arrays as they lie in memory, so a PRNG key is its words."""
     parameters, results = map(avals_of, executable.signature)
     context = context.replace(avals_in=parameters, avals_out=results)
@@ -62,7 +69,7 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
             )
     original = executable.source.module if executable.source else lambda: executable.module
     with saving_reproducer(original, executable.backend, executable.options):
-        loaded = interface.load_native(executable.backend, program)
+        loaded = interface.load_native(executable.backend, program, device)
     context.module_context.add_keepalive(loaded)
     arena = [jax.core.ShapedArray((program.arena_bytes,), np.dtype(np.uint8))] if program.arena_bytes else []
     call = jax.ffi.ffi_lowering(loaded.ffi_target, operand_output_aliases=dict(program.aliases))
@@ -72,7 +79,11 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
 launch_p = Primitive("hlo_launch")
 launch_p.multiple_results = True
 launch_p.def_abstract_eval(lambda *_, executable: avals_of(executable.signature.results))
-mlir.register_lowering(launch_p, lower_launch, cacheable=False)
+mlir.register_lowering(
+    launch_p,
+    lambda context, *operands, **params: lower_launch(context, *operands, device=gpu_of(context), **params),
+    cacheable=False,
+)
 
 
 def lower_visit(context: mlir.LoweringRuleContext, *operands: Any, visitor: Callable[..., None]) -> Any:

@@ -1,18 +1,19 @@
 """Every use of a private JAX name by the front end. All of it holds on JAX 0.10 to 0.12."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend
 import numpy as np
-from jax._src import callback, checkify, core, dispatch, pjit, sharding_impls, source_info_util
+from jax._src import callback, checkify, core, debugging, dispatch, effects, pjit, sharding_impls, source_info_util
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.lax import lax
+from jax._src.lax.control_flow import conditionals
 from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo as stablehlo
@@ -25,14 +26,38 @@ source_info_util.register_exclusion(f"{Path(__file__).parents[2]}/")  # location
 NEUTRAL = "neutral"  # a platform that JAX does not know, so that it uses its generic rules whatever the host has
 
 
-def jaxpr_to_hlo(jaxpr: Any, name: str, axis_context: Any = None) -> str:
-    """Unoptimised HLO text with source locations. `axis_context` is that of an enclosing `shard_map`."""
+class Host(NamedTuple):
+    """The module that a jaxpr is called from. Hosted ops that are met in the jaxpr are lowered for its platform."""
+
+    context: Any
+    names: Collection[str]  # of the primitives that may be hosted, besides those with no generic lowering
+    is_hosted: Callable[[Any], bool]  # for an equation
+    met: list[Any]  # those that were
+
+
+def jaxpr_to_hlo(jaxpr: Any, name: str, host: Host | None = None) -> str:
+    """Unoptimised HLO text with source locations."""
+    module = jaxpr_to_stablehlo(jaxpr, name, host)
+    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(module))
+    style = xla_client.hlo.HloPrintOptions.short_parsable()
+    style.print_metadata = True
+    # The conversion gives a transposed result another layout, but JAX's arrays are row-major, which is the default.
+    style.include_layout_in_shapes = bool(host and host.met)  # a library's call has layouts of its own
+    header, body = computation.as_hlo_module().to_string(style).split("\n", 1)
+    return str(header.partition(",")[0]) + "\n" + undisguise(body)
+
+
+def jaxpr_to_stablehlo(jaxpr: Any, name: str, host: Host | None) -> Any:
     overrides: Any = (
-        (pjit.sharding_constraint_p, lambda _, x, **__: [x]),
+        (pjit.sharding_constraint_p, _lower_constraint),
+        (pjit.reshard_p, _lower_constraint),
+        (pjit.layout_constraint_p, lambda _, x, **__: [x]),
         (lax.add_p, partial(_lower_unfolded, "add")),
         (lax.sub_p, partial(_lower_unfolded, "subtract")),
         (jax.lax.erfc_p, _lower_erfc),
     )
+    if host:
+        overrides = (*_rules_for_host(host, dict(overrides)), *overrides)
     signature = {"in_avals": jaxpr.in_avals}
     if jax.__version_info__ >= (0, 11):
         signature["out_avals"] = jaxpr.out_avals
@@ -44,27 +69,75 @@ def jaxpr_to_hlo(jaxpr: Any, name: str, axis_context: Any = None) -> str:
             ordered_effects=[],
             platforms=(NEUTRAL,),
             backend=None,
-            axis_context=axis_context or sharding_impls.ShardingContext(1),
+            axis_context=host.context.module_context.axis_context if host else sharding_impls.ShardingContext(1),
             donated_args=[False] * len(jaxpr.in_avals),
             arg_names=jaxpr.jaxpr.debug_info.safe_arg_names(len(jaxpr.in_avals)),
             lowering_parameters=mlir.LoweringParameters(overrides, hoist_constants_as_args=False),
             **signature,
         )
-    computation = _jax.mlir.mlir_module_to_xla_computation(mlir.module_to_bytecode(lowered.module))
-    style = xla_client.hlo.HloPrintOptions.short_parsable()
-    style.print_metadata = True
-    # The conversion gives a transposed result another layout, but JAX's arrays are row-major, which is the default.
-    style.include_layout_in_shapes = False
-    header, body = computation.as_hlo_module().to_string(style).split("\n", 1)
-    return str(header.partition(",")[0]) + "\n" + _UNFOLDED.sub(r" \2(\1)", body)
+    return lowered.module
+
+
+def _lower_constraint(context: Any, x: Any, **params: Any) -> Any:
+    if not is_partitioned_automatically(context):
+        return [x]
+    return mlir._lowerings[context.primitive].rule(
+        context, x, **params | {"layout": None} if "layout" in params else params
+    )
+
+
+def _rules_for_host(host: Host, ours: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    (platform,) = host.context.platforms or host.context.module_context.platforms
+    for primitive in {*mlir._lowerings, *mlir._platform_specific_lowerings[platform]}:
+        if primitive.name in host.names or primitive not in mlir._lowerings:
+            yield primitive, partial(_lower_if_hosted, host, platform, ours.get(primitive))
+    yield conditionals.platform_index_p, partial(_lower_for_platform, host, platform)
+    yield conditionals.cond_p, partial(_lower_cond, platform)
+
+
+def _lower_if_hosted(host: Host, platform: str, ours: Any, context: Any, *operands: Any, **params: Any) -> Any:
+    inputs, outputs = ([*map(core.Var, avals)] for avals in (context.avals_in, context.avals_out))
+    equation = core.new_jaxpr_eqn(inputs, outputs, context.primitive, params, core.no_effects)
+    if not host.is_hosted(equation):
+        return (ours or mlir._lowerings[context.primitive].rule)(context, *operands, **params)
+    host.met.append(equation)
+    return _lower_for_platform(host, platform, context, *operands, **params)
+
+
+def _lower_for_platform(host: Host, platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+    outer = host.context.module_context
+    shared = {name: getattr(outer, name) for name in ("backend", "keepalives", "host_callbacks")}
+    plain = mlir.LoweringParameters(hoist_constants_as_args=False)
+    module = context.module_context.replace(platforms=(platform,), lowering_parameters=plain, **shared)
+    entry = mlir._platform_specific_lowerings[platform].get(context.primitive) or mlir._lowerings[context.primitive]
+    on_platform = context.replace(module_context=module, platforms=None)
+    results = entry.rule(on_platform, *operands, **params)
+    context.tokens_out = on_platform.tokens_out
+    return results
+
+
+def _lower_cond(platform: str, context: Any, index: Any, *operands: Any, **params: Any) -> Any:
+    """`lax.platform_dependent` takes the branch of the real platform."""
+    if (platforms := params.get("branches_platforms")) is None:
+        return mlir._lowerings[context.primitive].rule(context, index, *operands, **params)
+    branch = next(body for body, names in zip(params["branches"], platforms) if names is None or platform in names)
+    inner = context.replace(avals_in=context.avals_in[1:])
+    results = lower_inline(inner, branch, operands, "platform_dependent")
+    context.tokens_out = inner.tokens_out
+    return results
 
 
 _UNFOLDED = re.compile(r' custom-call\(([^()]*)\), custom_call_target="unfolded (\w+)"')
 
 
+def undisguise(text: str) -> str:
+    return _UNFOLDED.sub(r" \2(\1)", text)
+
+
 def _lower_unfolded(opcode: str, context: Any, *operands: Any) -> Any:
     """The conversion to HLO turns `x + 0.0` into `x`, which is wrong at -0.0. So floats cross it as a custom call."""
-    if not jax.dtypes.issubdtype(context.avals_out[0].dtype, np.floating):
+    # The partitioner could not split a custom call, so there the sum is left to fold, as under `jax.jit`.
+    if not jax.dtypes.issubdtype(context.avals_out[0].dtype, np.floating) or is_partitioned_automatically(context):
         return mlir._lowerings[context.primitive].rule(context, *operands)
 
     def disguised(x: Any, y: Any) -> Any:
@@ -133,6 +206,45 @@ def new_variable(aval: Any) -> Any:
 def user_frames(equation: Any) -> Iterator[Any]:
     """The frames outside JAX that led to an equation, innermost first."""
     return source_info_util.user_frames(equation.source_info.traceback)
+
+
+def inner_jaxprs(jaxpr: Any) -> Iterator[Any]:
+    return core.subjaxprs(jaxpr)
+
+
+def has_ordered_effects(jaxpr: Any) -> bool:
+    return any(map(effects.ordered_effects.contains, jaxpr.effects))
+
+
+def calls_back(equation: Any) -> bool:
+    kinds = (callback.IOEffect, callback.OrderedIOEffect, debugging.DebugEffect, debugging.OrderedDebugEffect)
+    return any(isinstance(effect, kinds) for effect in equation.effects)
+
+
+def new_barrier(operands: Sequence[Any], like: Any) -> Any:
+    """An equation of `lax.optimization_barrier`, with the source of another."""
+    results = [core.Var(operand.aval) for operand in operands]
+    barrier = lax.optimization_barrier_p
+    return core.new_jaxpr_eqn(list(operands), results, barrier, {}, core.no_effects, like.source_info, like.ctx)
+
+
+def as_stored_aval(aval: Any) -> Any:
+    """The type of an array as it lies in the device's memory, with no mesh."""
+    physical = core.physical_aval(aval)
+    return core.ShapedArray(physical.shape, physical.dtype)
+
+
+def in_current_mesh(aval: Any) -> Any:
+    return aval.update(sharding=jax.sharding.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P()))
+
+
+def with_sharding_of(context: Any, value: Any, aval: Any) -> Any:
+    """On an Explicit mesh, constrain a value to the sharding that its type states."""
+    return mlir.lower_with_sharding_in_types(context, value, aval)
+
+
+def moved_to(context: Any, value: Any, aval: Any, memory_kind: str) -> Any:
+    return mlir.wrap_with_memory_kind(context.module_context, value, memory_kind, aval)
 
 
 def is_exporting(context: Any) -> bool:

@@ -65,7 +65,7 @@ def is_jax_own(jaxpr: Any) -> bool:
 
 
 def _inner_definitions(jaxpr: Any, seen: set[Any]) -> Iterator[str]:
-    for inner in core.subjaxprs(jaxpr):
+    for inner in jax_private.inner_jaxprs(jaxpr):
         if inner not in seen:
             seen.add(inner)
             yield inner.debug_info.func_src_info.partition(" at ")[2]

@@ -8,7 +8,6 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -104,15 +103,6 @@ def check_placement():
     assert hlo_jit(jnp.tanh)(jax.device_put(X, device)).devices() == {device}
     with jax.default_device(device):
         assert hlo_jit(jnp.tanh)(X).devices() == {device}
-
-
-def check_automatic_partitioning_is_refused():
-    for kind in (AxisType.Auto, AxisType.Explicit):
-        mesh = mesh_of(kind)
-        doubled = jax.shard_map(lambda x: x * 2, mesh=mesh, in_specs=P("d"), out_specs=P("d"))
-        for fn in (jnp.tanh, lambda x, doubled=doubled: jnp.tanh(doubled(x))):
-            with pytest.raises(hlo.HloError, match=r"split across devices.*shard_map"):
-                hlo_jit(fn)(place(X, mesh, P("d")))
 
 
 if __name__ == "__main__":
