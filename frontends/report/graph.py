@@ -61,10 +61,14 @@ def summary(instruction: Instruction) -> str:
     """The opcode, or for a fusion the ops in it."""
     if instruction.opcode != "fusion":
         return instruction.opcode
-    members = instruction.attributes["calls"].instructions
-    counts = Counter(member.opcode for member in members if member.opcode not in _PLUMBING)
+    counts = Counter(opcode for opcode in _opcodes(instruction) if opcode not in _PLUMBING)
     words = [opcode if count == 1 else f"{count} {opcode}" for opcode, count in sorted(counts.items(), key=_interest)]
     return ", ".join(words[:_LABEL_OPS] + ["..."] * (len(words) > _LABEL_OPS)) or "copy"
+
+
+def _opcodes(fusion: Instruction) -> Iterator[str]:
+    for member in fusion.attributes["calls"].instructions:
+        yield from _opcodes(member) if member.opcode == "fusion" else [member.opcode]
 
 
 def _interest(item: tuple[str, int]) -> tuple[bool, bool, int]:

@@ -68,7 +68,8 @@ def split_kernel(
 ) -> Iterator[Kernel]:
     """The fusion's work, shared out among its launches."""
     main = main_launch(launches)
-    body, epilogue = arithmetic_of(fusion, target)
+    late = [number for number, place in enumerate(assignment.places(fusion)) if place in launches[-1].arguments]
+    body, epilogue = arithmetic_of(fusion, target, late)
     for number, (launch, moved) in enumerate(zip(launches, _bytes_moved(fusion, launches, assignment))):
         arithmetic = [body] * (launch is main) + [epilogue] * (launch is launches[-1])
         kind = whole.kind if launch is main else "copy" if number < launches.index(main) else "reduction"

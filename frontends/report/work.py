@@ -5,7 +5,7 @@ These are counts on the HLO, so they say what a perfect kernel would do, whichev
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hlo.ir import Computation, Instruction
@@ -40,9 +40,9 @@ class Arithmetic(NamedTuple):
     seconds: float  # at the machine's peak rates
 
 
-def arithmetic_of(fusion: Instruction, target: Target) -> tuple[Arithmetic, Arithmetic]:
-    """Up to its last sums, and after them. Where sums are split, a later launch does the second part."""
-    epilogue = _epilogue(_body(fusion))
+def arithmetic_of(fusion: Instruction, target: Target, late: Sequence[int] = ()) -> tuple[Arithmetic, Arithmetic]:
+    """That of the main launch, and what leads from the last sums to the `late` results, which another one writes."""
+    epilogue = _epilogue(_body(fusion), late)
     flops, seconds = [0, 0], [0.0, 0.0]
     for instruction, repeats in members(fusion):
         count = repeats * flops_of(instruction)
@@ -51,13 +51,15 @@ def arithmetic_of(fusion: Instruction, target: Target) -> tuple[Arithmetic, Arit
     return Arithmetic(flops[0], seconds[0]), Arithmetic(flops[1], seconds[1])
 
 
-def _epilogue(body: Computation) -> set[Instruction]:
+def _epilogue(body: Computation, late: Sequence[int]) -> set[Instruction]:
     order, after = body.post_order(), set[Instruction]()
     for op in order:
         if any(operand.opcode in _SUMS or operand in after for operand in op.operands):
             after.add(op)
+    is_tuple = body.root.opcode == "tuple"
+    early = {op for number, op in enumerate(body.root.operands) if number not in late} if is_tuple else set()
     for op in reversed(order):
-        if op.opcode in _SUMS or any(user not in after for user in op.users):
+        if op.opcode in _SUMS or op in early or any(user not in after for user in op.users):
             after.discard(op)
     return after
 

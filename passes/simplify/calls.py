@@ -1,5 +1,7 @@
 """Flattens the call graph, so that a pass sees the whole program and may change a body without affecting another."""
 
+from collections.abc import Callable
+
 from hlo.ir import NO_METADATA, Computation, Instruction, Module
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import discard
@@ -45,6 +47,8 @@ def _inline_call(computation: Computation, call: Instruction) -> list[Instructio
     for instruction in callee.post_order():
         if instruction not in copies:
             copy = copies[instruction] = computation.add(instruction.clone([copies[o] for o in instruction.operands]))
+            if call.opcode == "call" and call.metadata.op_name:
+                _put_in_scope(copy, call.metadata.op_name)
             if copy.metadata == NO_METADATA:
                 copy.metadata = call.metadata
             elif not copy.metadata.frames:  # JAX gives no frames to the ops inside its own functions
@@ -53,6 +57,30 @@ def _inline_call(computation: Computation, call: Instruction) -> list[Instructio
     computation.replace_uses(call, in_layout_of(call, copies[callee.root], computation))
     discard(computation, call)
     return added
+
+
+def _put_in_scope(copy: Instruction, scope: str) -> None:
+    """JAX names an op from the start of its own function, which may be called in several scopes."""
+    pending = [copy]
+
+    def own(body: Computation) -> Computation:
+        body = body.clone()
+        pending.extend(body.instructions)
+        return body
+
+    while pending:
+        instruction = pending.pop()
+        if name := instruction.metadata.op_name:
+            instruction.metadata = instruction.metadata._replace(op_name=f"{scope}/{name.removeprefix(f'{scope}/')}")
+        _replace_bodies(instruction, own)
+
+
+def _replace_bodies(instruction: Instruction, replacement: Callable[[Computation], Computation]) -> None:
+    for key, value in instruction.attributes.items() if instruction.opcode in _CONTROL_FLOW else ():
+        if type(value) is Computation:
+            instruction.attributes[key] = replacement(value)
+        elif key == "branch_computations":
+            instruction.attributes[key] = tuple(map(replacement, value))
 
 
 def flatten_call_graph(module: Module, options: Options) -> bool:
@@ -74,12 +102,7 @@ def flatten_call_graph(module: Module, options: Options) -> bool:
 
     while pending:
         for instruction in pending.pop().instructions:
-            if instruction.opcode in _CONTROL_FLOW:
-                for key, value in instruction.attributes.items():
-                    if type(value) is Computation:
-                        instruction.attributes[key] = own(value)
-                    elif key == "branch_computations":
-                        instruction.attributes[key] = tuple(map(own, value))
+            _replace_bodies(instruction, own)
     return changed
 
 

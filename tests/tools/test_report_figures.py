@@ -39,6 +39,25 @@ def test_a_scope_is_shown_without_what_jax_adds_to_it():
     assert scopes == {"encoder/mlp", "encoder/mlp (backward)"}
 
 
+def test_a_scope_reaches_into_the_functions_and_loops_under_it():
+    @jax.jit
+    def block(x):
+        with jax.named_scope("steps"):
+            return lax.scan(lambda x, _: (x @ x, None), x, length=3)[0]
+
+    def twice(x):
+        return jax.named_call(block, name="second")(jax.named_call(block, name="first")(x))
+
+    products = [kernel for kernel in on_gpu(twice, f32(512, 512)).kernels if kernel.kind == "matmul"]
+    assert {scope for kernel in products for scope in kernel.scopes} == {"first/steps", "second/steps"}
+
+
+def test_a_combining_step_is_not_given_the_work_of_other_results():
+    report = hlo.explain(lambda x: (x - x.mean(0), x.sum()), backend="cpu")(f32(2048, 256))
+    (combining,) = (kernel for kernel in report.kernels if kernel.name.endswith("combine"))
+    assert combining.flops <= combining.bytes
+
+
 SPLIT = {
     "centring": (lambda x: x - x.mean(0), [f32(1 << 16, 64)]),
     "one long softmax": (jax.nn.softmax, [f32(1 << 22)]),
