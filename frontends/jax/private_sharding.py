@@ -16,16 +16,22 @@ from jax._src.lib.mlir.dialects import func
 from jax._src.lib.mlir.dialects import hlo as stablehlo
 
 from hlo.errors import UnsupportedError
+from hlo.text.foreign import first_field
 
 _SHARDING = "sdy.sharding"
 _STOP = "hlo-jit stops here"
+_PREPARATION = "flatten-call-graph,call-inliner,zero_sized_hlo_elimination,conditional-canonicalizer"  # as XLA's own
+_FLAGS = {
+    "xla_enable_hlo_passes_only": f"{_PREPARATION},shardy-xla,spmd-partitioning,eigh_expander",
+    "xla_dump_hlo_pass_re": "spmd-partitioning",
+    "xla_dump_hlo_module_re": ".*",
+    "xla_dump_hlo_as_proto": True,
+}
 
 
 class Partitioned(NamedTuple):
-    """XLA's dumps. Each module has one more result than the function, which comes first and means nothing."""
-
-    before: str  # with a sharding on each parameter and on the root
-    after: str  # one device's program
+    text: str  # one device's program. It has one more result than the function, which comes first and means nothing
+    shardings: list[Any]  # XLA's, of the function's parameters and then of its results
 
 
 def device_count(context: Any) -> int:
@@ -127,28 +133,26 @@ def partition(module: Any, count: int, arguments: Sequence[str | None], results:
     build.allow_spmd_sharding_propagation_to_output = [text is None or "?" in text for text in (None, *results)]
     client = _client(count)
     with tempfile.TemporaryDirectory(prefix="hlo-") as folder:
-        options.env_option_overrides = list(_flags(folder).items())
+        options.env_option_overrides = [*_FLAGS.items(), ("xla_dump_to", folder)]
         try:
             client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
         except jax.errors.JaxRuntimeError as error:
-            if not any(Path(folder).glob("*.after_spmd-partitioning.*")):
+            if _STOP not in str(error):
                 raise UnsupportedError(f"XLA cannot partition the program: {error}") from None
-        dumps = (min(Path(folder).glob(f"*.{when}_spmd-partitioning.*txt")) for when in ("before", "after"))
-        return Partitioned(*(path.read_text() for path in dumps))
+        dump = min(Path(folder).glob("*.after_spmd-partitioning.*.pb")).read_bytes()
+    local = xla_client.hlo.HloModule.from_serialized_hlo_module_proto(first_field(dump))
+    style = xla_client.hlo.HloPrintOptions.short_parsable()
+    style.print_metadata = True
+    of_results = _plain(local.spmd_output_sharding)
+    of_parameters = [leaf for sharding in local.spmd_parameters_shardings or () for leaf in _plain(sharding)]
+    return Partitioned(local.to_string(style), [*of_parameters, *(of_results[1:] or of_results * len(results))])
 
 
-def _flags(folder: str) -> dict[str, str | bool]:
-    flags: dict[str, str | bool] = {
-        "xla_enable_hlo_passes_only": "shardy-xla,spmd-partitioning,eigh_expander",
-        "xla_dump_to": folder,
-        "xla_dump_hlo_pass_re": "spmd-partitioning",
-        "xla_dump_hlo_module_re": ".*",
-        "xla_dump_hlo_as_text": True,
-        "xla_dump_large_constants": True,
-    }
-    if jax.__version_info__ >= (0, 11):
-        flags["xla_enable_hlo_sharding_v3"] = False  # shardings are then printed as arrays of devices
-    return flags
+def _plain(proto: Any) -> list[Any]:
+    """The sharding of each array, as an array of devices. Newer ones name mesh axes, and abort if asked for that."""
+    sharding = xla_client.HloSharding.from_proto(proto)
+    convert = getattr(xla_client.HloSharding, "v3_to_v2_sharding", lambda leaf: leaf)
+    return [convert(leaf) for leaf in sharding.tuple_elements() or [sharding]]
 
 
 def _add_failing_result(main: Any) -> None:
@@ -210,19 +214,17 @@ def _operations(parent: Any) -> Iterator[Any]:
                 yield from _operations(op.operation)
 
 
-def spec_on(mesh: Any, devices: Any, is_last_replicated: bool) -> Any:
-    """The partition spec that tiles an array over this array of device numbers, or None if the mesh has none."""
-    proto = xla_client.OpSharding()
-    proto.type = xla_client.OpSharding.Type.OTHER
-    proto.tile_assignment_dimensions = list(devices.shape)
-    proto.tile_assignment_devices = devices.reshape(-1).tolist()
-    proto.replicate_on_last_tile_dim = is_last_replicated
-    sharding = xla_client.HloSharding.from_proto(proto)
+def spec_on(mesh: Any, sharding: Any) -> Any:
+    """The partition spec that lays an array out as one of XLA's shardings does, or None if the mesh has none."""
+    if sharding.is_replicated():
+        return jax.P()
+    if not sharding.is_tiled() or set(sharding.subgroup_types()) - {xla_client.OpSharding.Type.REPLICATED}:
+        return None
     try:
         (spec,) = sharding_impls.parse_flatten_op_sharding(sharding, mesh)
-    except (AssertionError, KeyError, ValueError):
+    except (AssertionError, KeyError, ValueError, StopIteration):
         return None
-    rank = devices.ndim - is_last_replicated
+    rank = len(sharding.tile_assignment_dimensions()) - sharding.replicate_on_last_tile_dim()
     found = jax.sharding.NamedSharding(mesh, spec)._to_xla_hlo_sharding(rank)
     return spec if _tiles_by_device(found) == _tiles_by_device(sharding) else None
 

@@ -1,7 +1,6 @@
 """Sharded programs. XLA's partitioner gives one device's program; we compile its parts, and XLA runs the rest."""
 
 import itertools
-import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
-from hlo.attributes import Verbatim
 from hlo.builder import Builder
 from hlo.errors import UnsupportedError
 from hlo.frontends.jax import private as jax_private
@@ -21,16 +19,11 @@ from hlo.frontends.jax.launch import avals_of, platform_of
 from hlo.frontends.jax.placement import PlacementWarning, is_on_host
 from hlo.frontends.jax.recompiles import depth_of_caller
 from hlo.ir import Module
-from hlo.passes.cuts.collectives import read_devices
 from hlo.shape import Shape
 from hlo.text.parser import parse
 
 # Emits one device's program, given a context for it, its operands, the module, and its donations.
 LowerLocal = Callable[[mlir.LoweringRuleContext, Sequence[Any], Module, list[tuple[int, int]]], Sequence[Any]]
-
-_REPLICATED = "{replicated}"  # which is also what no sharding means
-_TILED = re.compile(r"devices=(\S+?)( last_tile_dim_replicate)?\}")
-_SHARDING = re.compile(r"\{(?:replicated|devices=|maximal|unreduced|manual|unknown|mesh)[^{}]*\}")
 
 _local_p = Primitive("hlo_local")  # one device's program, whatever its `rule` emits
 _local_p.multiple_results = True
@@ -45,14 +38,12 @@ def lower_sharded(
     count = private_sharding.device_count(context)
     stated = [private_sharding.stated_sharding(operand) for operand in operands]
     wanted = private_sharding.wanted_shardings(private_sharding.main_of(whole).type.results)
-    before, after = private_sharding.partition(whole, count, stated, wanted)
-    module = _without_first_result(parse(jax_private.undisguise(after)))
-    shardings = [op.attributes.get("sharding", Verbatim(_REPLICATED)).text for op in module.entry.parameters]
-    shardings += _result_shardings(before)[1:] or [_REPLICATED] * len(context.avals_out)
+    text, shardings = private_sharding.partition(whole, count, stated, wanted)
+    module = _without_first_result(parse(jax_private.undisguise(text)))
     mesh, specs = _common_mesh(shardings, count, private_sharding.mesh_of(context), name)
     in_specs, out_specs = specs[: len(operands)], specs[len(operands) :]
     donations = _donations(operands, module)
-    unknown = [not (text or private_sharding.is_free_to_place(operand)) for text, operand in zip(stated, operands)]
+    unknown = [not (known or private_sharding.is_free_to_place(x)) for known, x in zip(stated, operands)]
 
     if platform_of(context) != "cpu":
         arrays = zip(operands, context.avals_in)
@@ -85,19 +76,17 @@ def _without_first_result(module: Module) -> Module:
     return module
 
 
-def _result_shardings(text: str) -> list[str]:
-    root = text[text.index("  ROOT ", text.index("\nENTRY ")) :].partition("\n")[0]
-    return _SHARDING.findall(root.partition(", sharding=")[2])
-
-
-def _common_mesh(shardings: Sequence[str], count: int, own: Any, name: str) -> tuple[Any, list[PartitionSpec]]:
+def _common_mesh(shardings: Sequence[Any], count: int, own: Any, name: str) -> tuple[Any, list[PartitionSpec]]:
     """A mesh on which each of these HLO shardings is a partition spec, and those specs."""
     for sizes, names in _candidate_meshes(count, own):
         mesh = AbstractMesh(sizes, names, (AxisType.Auto,) * len(sizes))
-        specs = {sharding: _spec_on(mesh, sharding) for sharding in set(shardings)}
+        specs = {sharding: private_sharding.spec_on(mesh, sharding) for sharding in set(shardings)}
         if all(spec is not None for spec in specs.values()):
             return mesh, [specs[sharding] for sharding in shardings]
-    raise UnsupportedError(f"{name} has shardings that no one mesh describes: {', '.join(sorted(set(shardings)))}")
+    listed = ", ".join(sorted(set(map(str, shardings))))
+    if "unreduced" in listed:
+        raise UnsupportedError(f"{name} takes or returns an unreduced array; reshard it inside the function")
+    raise UnsupportedError(f"{name} has shardings that no one mesh describes: {listed}")
 
 
 def _candidate_meshes(count: int, own: Any) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
@@ -114,13 +103,6 @@ def _factorisations(count: int) -> Iterator[tuple[int, ...]]:
     for prime in range(2, count + 1):
         if count % prime == 0 and all(prime % divisor for divisor in range(2, prime)):
             yield from ((prime, *rest) for rest in _factorisations(count // prime))
-
-
-def _spec_on(mesh: Any, sharding: str) -> Any:
-    if sharding == _REPLICATED:
-        return PartitionSpec()
-    tiled = _TILED.search(sharding)
-    return tiled and private_sharding.spec_on(mesh, read_devices(tiled[1]), bool(tiled[2]))
 
 
 def _donations(operands: Sequence[Any], module: Module) -> list[tuple[int, int]]:

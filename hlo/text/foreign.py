@@ -45,7 +45,7 @@ def to_hlo_text(data: bytes, form: Format, filename: str, first_line: int = 1) -
     raise ParseError(f"{place}: jaxlib cannot read this as {what}: {first[:500]}")
 
 
-def _first_field(message: bytes) -> bytes:
+def first_field(message: bytes) -> bytes:
     """A tag, a length in groups of seven bits, and that many bytes."""
     length = 0
     for count, byte in enumerate(message[1:6]):
@@ -61,9 +61,9 @@ def _from_proto(data: bytes, wrappers: int) -> Any:
     try:
         return xla_client.hlo.HloModule.from_serialized_hlo_module_proto(data)
     except RuntimeError:
-        if not wrappers or not _first_field(data).startswith(b"\n"):
+        if not wrappers or not first_field(data).startswith(b"\n"):
             raise
-        return _from_proto(_first_field(data), wrappers - 1)
+        return _from_proto(first_field(data), wrappers - 1)
 
 
 def _convert(data: bytes, form: str) -> str:

@@ -27,7 +27,7 @@ def _integers(text: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
-def read_devices(text: str) -> Devices:
+def _read_devices(text: str) -> Devices:
     """An array of device numbers as XLA prints it: `[2,2]<=[2,2]T(1,0)`, or `[2,2]0,2,1,3`."""
     shape, _, order = text.partition("]")
     return _read_order(order.removeprefix("<=")).reshape(_integers(shape))
@@ -46,7 +46,7 @@ def replica_groups(op: Instruction) -> list[list[int]]:
     if text.startswith("{"):
         return [_integers(group) for group in re.findall(r"\{([\d, ]+)\}", text)]
     if text.startswith("["):
-        return read_devices(text).tolist()  # type: ignore[no-any-return]
+        return _read_devices(text).tolist()  # type: ignore[no-any-return]
     if "device_ids" in op.attributes:  # the parser takes the rest of this spelling for another attribute
         text += f" device_ids={op.attributes['device_ids'].text}"
     if not (found := re.fullmatch(r"mesh\[(.*)\](?:,? device_ids=\((.*)\))? ?\{(.*)\}", text)):
