@@ -24,6 +24,7 @@ from hlo.passes.memory.scheduling import reschedule
 from hlo.passes.memory.sharing import FORWARDING
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import kernel_key
+from hlo.routines import is_routine
 from hlo.text.printer import unique_names
 
 T = TypeVar("T")
@@ -90,9 +91,9 @@ def _kernel_sites(module: Module) -> dict[Instruction, _Site]:
         for op in computation.instructions:
             if op.opcode in _NEEDS_NO_KERNEL or not op.shape.nbytes:
                 continue
-            if op.opcode != "fusion":
+            if op.opcode != "fusion" and not is_routine(op):
                 raise UnsupportedError(f"{op.describe()} has no kernel; the interpreter back end may run it")
-            if not is_unread(op):
+            if is_routine(op) or not is_unread(op):
                 sites[op] = _Site(computation, kernel_key(op), runs)
     return sites
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bench import assorted, cliffs, everyday, extra, networks, real, workloads
+from bench import assorted, cliffs, everyday, extra, linalg, networks, real, workloads
 from bench.workloads import Workload
 from hlo.backends.triton.targets import H100
 
@@ -20,6 +20,7 @@ def _cliff(name: str, full: bool) -> Workload:
 
 
 BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS | assorted.WORKLOADS
+BUILDERS |= linalg.WORKLOADS
 # These are judged by their first call too, so they start from an empty cache.
 FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
 FIRST_CALLS |= real.WORKLOADS
@@ -35,6 +36,7 @@ SETS = {
     "everyday": list(everyday.WORKLOADS),
     "assorted": list(assorted.WORKLOADS),
     "networks": list(networks.WORKLOADS),
+    "linalg": list(linalg.WORKLOADS),
     "real": list(real.WORKLOADS),
     "real_ml": list(real.ml.PROGRAMS),
     "real_science": list(real.science.PROGRAMS),

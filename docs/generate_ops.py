@@ -4,7 +4,7 @@ from pathlib import Path
 
 from hlo import dtypes, evaluate
 from hlo.backends.support import runs_on_kernels
-from hlo.custom_calls import IDENTITY_TARGETS
+from hlo.custom_calls import FACTORIZATIONS, IDENTITY_TARGETS
 from hlo.ops import OPS, OpDef
 from hlo.passes.expand.core import KERNEL_OPCODES, STRUCTURE
 
@@ -13,16 +13,16 @@ PAGE = Path(__file__).with_name("ops.md")
 _KINDS = {"pred": "pred", "signed": "integer", "unsigned": "integer", "float": "float", "complex": "complex"}
 _NOTES = {
     "cholesky": "the other triangle is zero; all NaN if the matrix is not positive definite",
-    "custom-call": "only the annotations listed below",
+    "custom-call": "only those listed below",
     "divide": "an integer divided by zero has every bit set",
-    "fft": "`@hlo_jit` leaves it to JAX's runtime",
+    "fft": "a [library call](linear-algebra.md), where there is one",
     "power": "an integer with a negative exponent gives 0, unless it is 1 or -1",
     "reduce-window": "padding and dilation holes are skipped, as in XLA",
     "remainder": "an integer's remainder by zero is the integer",
     "rng-bit-generator": "the same bits as XLA on a CPU or GPU",
     "scatter": "a window that is partly out of bounds is dropped whole",
     "sort": "always stable",
-    "triangular-solve": "a GPU multiplies by inverted blocks, and substitutes if the residual is too large",
+    "triangular-solve": "[by its size](linear-algebra.md): unrolled, on chip or a library call",
 }
 
 _TEMPLATE = """\
@@ -39,6 +39,7 @@ The kernel back ends are `triton`, `triton-interpreter` and `cpu`, and they run 
 {rows}
 
 The custom calls that run are annotations, which return their operands: {annotations}.
+So do these [factorisations](linear-algebra.md): {factorizations}.
 
 ## Types
 
@@ -75,6 +76,7 @@ def page() -> str:
     return _TEMPLATE.format(
         rows="\n".join(_row(OPS[name]) for name in sorted(evaluate.OPCODES)),
         annotations=_names(sorted(IDENTITY_TARGETS)),
+        factorizations=_names(sorted(FACTORIZATIONS)),
         everywhere=_names([dtype.name for dtype in types if runs_on_kernels(dtype)]),
         interpreted=_names([dtype.name for dtype in types if not runs_on_kernels(dtype)]),
         refused=_names(sorted(OPS.keys() - evaluate.OPCODES - {"elided-constant"})),

@@ -5,7 +5,7 @@ A back end supplies both records. It subclasses `Target` for the figures that on
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -32,6 +32,8 @@ class Target:
     scans_any_row: bool = False  # one kernel can scan or sort a row of any length
     has_cheap_steps: bool = False  # a long chain of small dependent steps leaves little of the machine idle
     favours_recomputation: bool = False  # cheap values are computed again faster than they are read
+    factorizes_on_chip: bool = False  # it has the on-chip routines of `hlo.routines`
+    libraries: Container[str] = frozenset()  # that its library routines may call
 
     def share(self, fraction: float) -> Self:
         """What one kernel has of the machine while others run beside it."""

@@ -1,12 +1,26 @@
 """The record of the back end that generates C."""
 
-from hlo.backends.cpu import build, cost
+from collections.abc import Mapping
+
+from hlo.backends.cpu import build, cost, fft, lapack
 from hlo.backends.cpu.generate import generate
 from hlo.backends.cpu.host import host_target
-from hlo.backends.interface import CacheEntry, KernelBackend, register
+from hlo.backends.interface import CacheEntry, Codes, KernelBackend, register
 from hlo.backends.runtime.launcher import LoadedProgram, cpu
-from hlo.backends.runtime.program import CCode, Code, Program
+from hlo.backends.runtime.program import CCode, Code, FusionCode, Program
+from hlo.ir import Instruction
+from hlo.passes.options import Options
 from hlo.passes.target import Target
+from hlo.routines import is_routine, routine_name
+
+
+def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
+    def generate_one(op: Instruction) -> FusionCode:
+        if not is_routine(op):
+            return generate(op, options)
+        return fft.generate(op, options) if routine_name(op) == "fft" else lapack.generate(op, options)
+
+    return {op: generate_one(op) for op in uses}
 
 
 def _kernels(program: Program) -> list[CCode]:
@@ -31,7 +45,7 @@ register(
         name="cpu",
         target=host_target,
         cost=cost.MODEL,
-        generate=lambda uses, options: {fusion: generate(fusion, options) for fusion in uses},
+        generate=_generate,
         build=_build,
         load=lambda program: load(program).run,
         platform="cpu",

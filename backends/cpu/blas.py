@@ -69,12 +69,12 @@ def product(kernel: Kernel, name: str, options: Options) -> FusionCode | None:
 
 def link(kernels: ctypes.CDLL) -> None:
     """Fill in the addresses that blas.h declares."""
-    for dtype, routine in ((F32, _library().scipy_cblas_sgemm), (F64, _library().scipy_cblas_dgemm)):
+    for dtype, routine in ((F32, openblas().scipy_cblas_sgemm), (F64, openblas().scipy_cblas_dgemm)):
         ctypes.c_void_p.in_dll(kernels, f"hlo_gemm_{dtype}").value = ctypes.cast(routine, ctypes.c_void_p).value
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def openblas() -> ctypes.CDLL:
     """Opened by path, as importing the package would make its symbols global, where SciPy could pick them up."""
     try:
         files = distribution("scipy-openblas32").files or []

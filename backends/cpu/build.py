@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache as memoize
 from pathlib import Path
 
-from hlo.backends.cpu import blas, host
+from hlo.backends.cpu import blas, host, lapack, pocketfft
 from hlo.backends.cpu.writer import settings
 from hlo.backends.runtime import cache, native
 from hlo.backends.runtime.program import CCode
@@ -47,6 +47,8 @@ def load(codes: Sequence[CCode]) -> list[int]:
             library = _open(image, ctypes.RTLD_LOCAL)
             if any(blas.INCLUDE in code.source for code in batch):
                 blas.link(library)
+            for linker in (lapack, pocketfft):
+                linker.link(library, "".join(code.source for code in batch))
             addresses |= {code: ctypes.c_size_t.in_dll(library, f"kernel{n}").value for n, code in enumerate(batch)}
     return [addresses[code] for code in codes]
 

@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass
 from functools import cache
 
+from hlo.backends.cpu import pocketfft
 from hlo.backends.runtime import native
 from hlo.errors import SetupError
 from hlo.passes.target import Target
@@ -73,6 +74,7 @@ def host_target() -> CpuTarget:
     bandwidth = min(cores * _BYTES_PER_SECOND, _MOST_BYTES_PER_SECOND)
     return CpuTarget(
         vector_bits=bits,
+        libraries=("lapack", "pocketfft") if pocketfft.is_available() else ("lapack",),
         units=cores,
         bytes_per_second=bandwidth,
         ops_per_second=ops,

@@ -13,6 +13,8 @@ from typing import ClassVar, Literal, NamedTuple
 
 from hlo.passes.memory.place import Place as Place
 
+_WHOLE_DEVICE = 1024  # stands for the grid of a library's kernels, where we have no estimate
+
 
 class Ref(NamedTuple):
     """One array of a fusion: an operand, a leaf of the result, or scratch that lives only while it runs."""
@@ -87,6 +89,7 @@ class MatmulCode:
     """
 
     library: ClassVar[str] = "cublasLt"
+    capturable: ClassVar[bool] = True
     name: str
     arguments: tuple[Argument, ...]
     matrices: tuple[Matrix, Matrix, Matrix]  # the result is not transposed
@@ -116,6 +119,7 @@ class ConvolutionCode:
     """
 
     library: ClassVar[str] = "cudnn"
+    capturable: ClassVar[bool] = True
     name: str
     arguments: tuple[Argument, ...]
     dims: tuple[tuple[int, ...], ...]  # of the three arrays. The second dimension, the channels, is minor in memory
@@ -135,7 +139,66 @@ class ConvolutionCode:
         return f"# cuDNN convolution: image {self.dims[0]}, filters {self.dims[1]}, output {self.dims[2]}\n"
 
 
-LibraryCode = MatmulCode | ConvolutionCode
+class Parameter(NamedTuple):
+    """One parameter of a library's C function. `vendor.py` lists the kinds."""
+
+    kind: str
+    value: int = 0  # for an address, the number of the argument
+    stride: int = 0  # the bytes by which an address advances from one repeat to the next
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: tuple[Parameter, ...]
+
+
+@dataclass(frozen=True)
+class FunctionCode:
+    """A call to a function of cuSOLVER or cuBLAS. The last argument is a workspace."""
+
+    grid: ClassVar[int] = _WHOLE_DEVICE
+    library: str
+    arguments: tuple[Argument, ...]
+    function: Function
+    query: Function | None  # for the size of the workspace
+    size_unit: int  # the bytes in which that size is counted
+    options: str  # the kind of cuSOLVER's object that it takes, if any
+    repeats: int
+    workspace_bytes: int
+    capturable: bool
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def source(self) -> str:
+        values = (str(x.value) if x.kind == "value" else x.kind for x in self.function.parameters)
+        return f"# {self.repeats} of {self.name}({', '.join(values)})\n"
+
+
+@dataclass(frozen=True)
+class FftCode:
+    """A call to cuFFT, which does not scale. The arguments are the input, the output and a workspace."""
+
+    library: ClassVar[str] = "cufft"
+    name: ClassVar[str] = "cufft"
+    capturable: ClassVar[bool] = True
+    grid: ClassVar[int] = _WHOLE_DEVICE
+    arguments: tuple[Argument, ...]
+    lengths: tuple[int, ...]
+    batch: int
+    transform: int  # a cufftType
+    inverse: bool
+    workspace_bytes: int
+
+    @property
+    def source(self) -> str:
+        return f"# cuFFT: {self.batch} {'inverse ' * self.inverse}transforms of {self.lengths}\n"
+
+
+# Each says which `library` it needs, its `workspace_bytes`, and whether it is `capturable` in a CUDA graph.
+LibraryCode = MatmulCode | ConvolutionCode | FunctionCode | FftCode
 Code = TritonCode | CCode | LibraryCode
 
 

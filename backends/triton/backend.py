@@ -8,6 +8,8 @@ from hlo.backends.interface import CacheEntry, Codes, KernelBackend, Runner, reg
 from hlo.backends.runtime.launcher import has_gpu
 from hlo.backends.runtime.program import Program
 from hlo.backends.triton import cost, generate, loading, targets
+from hlo.backends.triton.factorizations import on_chip
+from hlo.backends.triton.libraries import solvers
 from hlo.backends.triton.speculation import speculate
 from hlo.backends.triton.toolchain import build
 from hlo.backends.triton.tuning.choose import choose
@@ -15,10 +17,18 @@ from hlo.backends.triton.tuning.splitting import revise
 from hlo.ir import Instruction
 from hlo.passes.options import Options
 from hlo.passes.target import Target
+from hlo.routines import is_library_call, is_routine
+
+
+def _fusions(uses: Mapping[Instruction, int]) -> dict[Instruction, int]:
+    return {op: count for op, count in uses.items() if not is_routine(op)}
 
 
 def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
-    return choose(uses, generate.candidates, options)
+    codes = choose(_fusions(uses), generate.candidates, options)
+    for op in filter(is_routine, uses):
+        codes[op] = solvers.generate(op) if is_library_call(op) else on_chip.generate(op, targets.gpu_of(options))
+    return codes
 
 
 def _build(program: Program, target: Target, now: bool) -> list[CacheEntry]:
@@ -48,7 +58,7 @@ register(
         _INTERPRETED,
         name="triton",
         target=targets.default_target,
-        revise=lambda uses, options: revise(uses, generate.candidates, options),
+        revise=lambda uses, options: revise(_fusions(uses), generate.candidates, options),
         build=_build,
         load=lambda program: loading.load(program).run,
         platform="cuda",

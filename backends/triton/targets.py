@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from hlo.backends.runtime.launcher.driver import Device, get_device, has_gpu
+from hlo.backends.runtime.launcher.vendor import INSTALLED
 from hlo.errors import ArgumentError
 from hlo.passes.options import Options
 from hlo.passes.target import Target
@@ -93,6 +94,7 @@ H100 = GpuTarget(
     has_atomics=True,
     packs_kernels=True,
     favours_recomputation=True,
+    factorizes_on_chip=True,
 )
 
 
@@ -164,6 +166,7 @@ def target_of(device: Device) -> GpuTarget:
         l2_bytes=device.l2_bytes,
         threads_per_unit=device.threads_per_unit,
         device=device.ordinal,
+        libraries=INSTALLED,
     )
 
 

@@ -10,6 +10,7 @@ import jax
 from jax.extend import core
 
 from hlo.frontends.jax import private as jax_private
+from hlo.frontends.jax.linalg import is_compiled
 from hlo.frontends.jax.placement import touches_host_memory
 from hlo.frontends.jax.resume import Resumer
 from hlo.frontends.jax.suspension import Finder
@@ -108,11 +109,11 @@ class Splitter:
 
     def is_hosted(self, equation: core.JaxprEqn) -> bool:
         """Whether JAX's own rule for the platform has to lower the equation."""
-        return _kind(equation) is not None
+        return _kind(equation) is not None and not is_compiled(equation, self._platform)
 
     def _cut_for(self, equation: core.JaxprEqn) -> str | None:
         """The kind of hosted op that the equation is, if the jaxpr has to be split around it."""
-        kind = _kind(equation)
+        kind = _kind(equation) if self.is_hosted(equation) else None
         if kind == "collective" and self._devices == 1:
             return None  # it is dropped from the HLO
         # A CPU has one memory, and JAX ignores these there too.

@@ -19,6 +19,7 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo as stablehlo
 from jax._src.state import discharge
 
+from hlo.frontends.jax import linalg
 from hlo.frontends.jax.special import narrow_erfc
 
 source_info_util.register_exclusion(f"{Path(__file__).parents[2]}/")  # locations name the user's lines, not ours
@@ -55,6 +56,7 @@ def jaxpr_to_stablehlo(jaxpr: Any, name: str, host: Host | None) -> Any:
         (lax.add_p, partial(_lower_unfolded, "add")),
         (lax.sub_p, partial(_lower_unfolded, "subtract")),
         (jax.lax.erfc_p, _lower_erfc),
+        *linalg.LOWERINGS,
     )
     if host:
         overrides = (*_rules_for_host(host, dict(overrides)), *overrides)

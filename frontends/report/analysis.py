@@ -24,6 +24,7 @@ from hlo.ir import Computation, Instruction
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.memory.buffers import BufferAssignment, assign_buffers
 from hlo.passes.simplify.structure import kernel_key
+from hlo.routines import is_routine
 
 
 class Site(NamedTuple):
@@ -139,7 +140,7 @@ def _calls_in_one_run(computations: Sequence[Computation]) -> dict[Instruction, 
     runs, calls = {computations[0]: 1}, {}
     for computation in computations:
         for instruction in computation.instructions:
-            if instruction.opcode == "fusion":
+            if instruction.opcode == "fusion" or is_routine(instruction):
                 calls[instruction] = runs[computation]
                 continue
             trips = trip_count(instruction) if instruction.opcode == "while" else None

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from hlo.backends.runtime.program import Launch, Place
+from hlo.backends.runtime.program import FunctionCode, Launch, Place
 from hlo.frontends.report.origins import scopes_of, sources_of
 from hlo.frontends.report.work import Arithmetic, arithmetic_of, bytes_read, bytes_written, kind_of
 from hlo.ir import Frame, Instruction
 from hlo.passes.fusion.kinds import kernel_name
 from hlo.passes.memory.buffers import BufferAssignment
 from hlo.passes.target import Target
+from hlo.routines import is_routine, routine_name
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,17 @@ def whole_kernel(fusion: Instruction, function: str, target: Target) -> Kernel:
     """The fusion as if it were one launch. `function` is the name that begins the scope of each of its ops."""
     moved, arithmetic = sum(bytes_read(fusion)) + sum(bytes_written(fusion)), arithmetic_of(fusion, target)
     scopes = scopes_of(fusion, function)[:1]
-    kernel = Kernel(kernel_name(fusion), kind_of(fusion), sources_of(fusion), 0, 0, 0.0, scopes=scopes)
+    name = routine_name(fusion) if is_routine(fusion) else kernel_name(fusion)
+    kernel = Kernel(name, kind_of(fusion), sources_of(fusion), 0, 0, 0.0, scopes=scopes)
     return _with_work(kernel, moved, arithmetic, target)
 
 
 def main_launch(launches: Sequence[Launch]) -> Launch:
     """The one that does a fusion's own work. The names of those that prepare for it or finish it have a suffix."""
     working = [launch for launch in launches if any(argument.written for argument in launch.code.arguments)]
-    return min(working or launches, key=lambda launch: len(launch.code.name))
+    return min(
+        working or launches, key=lambda launch: (not isinstance(launch.code, FunctionCode), len(launch.code.name))
+    )
 
 
 def split_kernel(

@@ -12,6 +12,7 @@ from hlo.ir import Computation, Instruction
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.target import Target
+from hlo.routines import is_routine, routine_name, volume
 
 _PRODUCTS = ("dot", "convolution")
 _SUMS = (*_PRODUCTS, "reduce")
@@ -42,6 +43,9 @@ class Arithmetic(NamedTuple):
 
 def arithmetic_of(fusion: Instruction, target: Target, late: Sequence[int] = ()) -> tuple[Arithmetic, Arithmetic]:
     """That of the main launch, and what leads from the last sums to the `late` results, which another one writes."""
+    if is_routine(fusion):
+        count = 2 * fusion.operands[0].dims[0] * volume(fusion) // (1 if routine_name(fusion) == "fft" else 6)
+        return Arithmetic(count, count / target.ops_per_second), Arithmetic(0, 0.0)
     epilogue = _epilogue(_body(fusion), late)
     flops, seconds = [0, 0], [0.0, 0.0]
     for instruction, repeats in members(fusion):
@@ -65,6 +69,8 @@ def _epilogue(body: Computation, late: Sequence[int]) -> set[Instruction]:
 
 
 def kind_of(fusion: Instruction) -> str:
+    if is_routine(fusion):
+        return "fft" if routine_name(fusion) == "fft" else "linear algebra"
     if sum(member.opcode == "fusion" for member in _body(fusion).instructions) > 1:
         return "packed"
     opcodes = {instruction.opcode for instruction, _ in members(fusion)}
@@ -127,6 +133,8 @@ def _rate(instruction: Instruction, target: Target) -> float:
 
 def bytes_read(fusion: Instruction) -> list[int]:
     """For each operand. A slice or a gather reads only what it takes, and an update does not read its target."""
+    if is_routine(fusion):
+        return [operand.shape.nbytes for operand in fusion.operands]
     body = _body(fusion)
     wanted: Counter[Instruction] = Counter()  # elements
     for instruction in reversed(body.post_order()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from hlo.custom_calls import IDENTITY_TARGETS
 from hlo.errors import UnsupportedError
-from hlo.evaluate import batch_norm, elementwise, linear, movement, reductions, sorting
+from hlo.evaluate import batch_norm, elementwise, factorizations, linear, movement, reductions, sorting
 from hlo.evaluate.random_bits import rng_bit_generator
 from hlo.evaluate.values import Array, Call, Value, flatten, one_or_tuple
 from hlo.ir import Computation, Instruction, branches, post_order
@@ -40,12 +40,18 @@ def _scan(call: Call, op: Instruction, *operands: Array) -> Value:
     return one_or_tuple([*outputs, *carries])
 
 
+def _custom_call(op: Instruction, *operands: Array) -> Value:
+    if op.attributes["custom_call_target"] in IDENTITY_TARGETS:
+        return one_or_tuple(operands)
+    return factorizations.evaluate_call(op, *operands)
+
+
 _RULES: dict[str, Callable[..., Value]] = {
     **elementwise.RULES,
     **movement.RULES,
     **linear.RULES,
     **batch_norm.RULES,
-    "custom-call": lambda op, *operands: one_or_tuple(operands),
+    "custom-call": _custom_call,
     "rng-bit-generator": rng_bit_generator,
     "topk": lambda op, x: sorting.top_k(x, op.attributes["k"], largest=op.attributes.get("largest", True)),
 }
@@ -65,7 +71,8 @@ OPCODES = frozenset({"parameter", *_RULES, *_CALLING_RULES})
 def is_defined(instruction: Instruction) -> bool:
     """Whether the instruction has a meaning here. The computations that it calls are not looked at."""
     if instruction.opcode == "custom-call":
-        return instruction.attributes["custom_call_target"] in IDENTITY_TARGETS
+        target = instruction.attributes["custom_call_target"]
+        return target in IDENTITY_TARGETS or target in factorizations.RULES
     return instruction.opcode in OPCODES
 
 

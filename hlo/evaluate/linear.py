@@ -1,7 +1,8 @@
 """Products, factorisations and Fourier transforms."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -69,9 +70,8 @@ def _convolution(op: Instruction, x: Array, kernel: Array) -> Array:
     return convert(along(result, output_order, result.ndim), op.dtype)
 
 
-def _cholesky(op: Instruction, x: Array) -> Array:
+def cholesky(x: Array, lower: bool) -> Array:
     """The other triangle is zero, and a matrix that is not positive definite gives NaN everywhere."""
-    lower = op.attributes.get("lower", False)
     matrix = widen(x) if lower else widen(x).swapaxes(-1, -2)
     factor, failed = np.zeros_like(matrix), np.zeros(x.shape[:-2], bool)
     for j in range(x.shape[-1]):
@@ -80,11 +80,11 @@ def _cholesky(op: Instruction, x: Array) -> Array:
         failed |= ~(pivot[..., 0] > 0)
         factor[..., j:, j] = np.concatenate([pivot, column[..., 1:] / pivot], axis=-1)
     factor[failed] = np.nan
-    return convert(factor if lower else factor.swapaxes(-1, -2), op.dtype)
+    return factor if lower else factor.swapaxes(-1, -2)
 
 
-def _triangular_solve(op: Instruction, a: Array, b: Array) -> Array:
-    get = op.attributes.get
+def triangular_solve(attributes: Mapping[str, Any], a: Array, b: Array) -> Array:
+    get = attributes.get
     a, b, mode, left = widen(a), widen(b), get("transpose_a", "NO_TRANSPOSE"), get("left_side", False)
     # x a = b is the transpose of aᵀ xᵀ = bᵀ.
     transposed = (mode != "NO_TRANSPOSE") == left
@@ -97,7 +97,7 @@ def _triangular_solve(op: Instruction, a: Array, b: Array) -> Array:
         x[..., i, :] -= (a[..., i : i + 1, known] @ x[..., known, :])[..., 0, :]
         if not get("unit_diagonal", False):
             x[..., i, :] /= a[..., i, i, None]
-    return convert(x if left else x.swapaxes(-1, -2), op.dtype)
+    return x if left else x.swapaxes(-1, -2)
 
 
 def _fft(op: Instruction, x: Array) -> Array:
@@ -109,9 +109,9 @@ def _fft(op: Instruction, x: Array) -> Array:
 
 
 RULES: dict[str, Callable[..., Value]] = {
-    "cholesky": _cholesky,
+    "cholesky": lambda op, x: convert(cholesky(x, op.attributes.get("lower", False)), op.dtype),
     "convolution": _convolution,
     "dot": _dot,
     "fft": _fft,
-    "triangular-solve": _triangular_solve,
+    "triangular-solve": lambda op, a, b: convert(triangular_solve(op.attributes, a, b), op.dtype),
 }

@@ -1,10 +1,10 @@
 """Shape rules of products, factorisations and Fourier transforms."""
 
-from hlo import dtypes
+from hlo import custom_calls, dtypes
 from hlo.dtypes import DType
 from hlo.ops.checks import Attributes, Operands, given_array, require, require_dimensions, without
 from hlo.ops.reductions import window_positions
-from hlo.shape import Shape, array
+from hlo.shape import Shape, array, tuple_of
 
 _TRANSPOSES = ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
 _FFT_TYPES = ("FFT", "IFFT", "RFFT", "IRFFT")
@@ -73,6 +73,38 @@ def triangular_solve(operands: Operands, attributes: Attributes, stated: Shape |
     fits = a.dtype is b.dtype and a.rank == b.rank and a.dims[:-2] == b.dims[:-2] and b.dims[shared] == a.dims[-1]
     require(fits, "the right-hand side {} does not fit the matrix {}", b, a)
     return array(b.dtype, b.dims)
+
+
+def factorization(target: str, operands: Operands, stated: Shape) -> Shape:
+    count = 2 if target == custom_calls.HOUSEHOLDER_PRODUCT else 1
+    require(len(operands) == count, "{} takes {} operands, not {}", target, count, len(operands))
+    a = operands[0]
+    require(a.rank >= 2 and a.dtype.kind in ("float", "complex"), "{} takes inexact matrices, not {}", target, a)
+    *batch, rows, columns = a.dims
+    rank, real = min(rows, columns), dtypes.component(a.dtype)
+
+    def each(dtype: DType, *dims: int) -> Shape:
+        return array(dtype, (*batch, *dims))
+
+    matrix = each(a.dtype, rows, columns)
+    match target:
+        case custom_calls.LU:
+            return tuple_of([matrix, each(dtypes.S32, rank), each(dtypes.S32, rows)])
+        case custom_calls.QR:
+            return tuple_of([matrix, each(a.dtype, rank)])
+        case custom_calls.HOUSEHOLDER_PRODUCT:
+            scales = operands[1]
+            fits = scales.dtype is a.dtype and scales.rank == a.rank - 1 and scales.dims[:-1] == a.dims[:-2]
+            require(fits and scales.dims[-1] <= columns <= rows, "the scales {} do not fit the vectors {}", scales, a)
+            return matrix
+        case custom_calls.EIGH:
+            _require_square(a)
+            return tuple_of([matrix, each(real, rows)])
+    if not stated.is_tuple:
+        return each(real, rank)
+    full = tuple_of([each(real, rank), each(a.dtype, rows, rows), each(a.dtype, columns, columns)])
+    thin = tuple_of([each(real, rank), each(a.dtype, rows, rank), each(a.dtype, rank, columns)])
+    return full if full.compatible(stated) else thin
 
 
 def _require_square(shape: Shape) -> None:

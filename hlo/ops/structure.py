@@ -1,7 +1,7 @@
 """Shape rules of tuples, calls, control flow and the ops that carry state."""
 
 from hlo import dtypes
-from hlo.custom_calls import IDENTITY_TARGETS
+from hlo.custom_calls import FACTORIZATIONS, IDENTITY_TARGETS
 from hlo.ops.checks import (
     Attributes,
     Operands,
@@ -13,6 +13,7 @@ from hlo.ops.checks import (
     require_parameters,
     require_signature,
 )
+from hlo.ops.linear import factorization
 from hlo.shape import Shape, array, tuple_of
 
 _GENERATORS = ("rng_default", "rng_philox", "rng_three_fry")
@@ -48,8 +49,10 @@ def _result_of(key: str, operands: Operands, attributes: Attributes) -> Shape:
 
 
 def custom_call(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:
-    is_identity = attributes["custom_call_target"] in IDENTITY_TARGETS
-    return one_or_tuple(operands) if is_identity else given(stated)
+    target = attributes["custom_call_target"]
+    if target in FACTORIZATIONS:
+        return factorization(target, operands, given(stated))
+    return one_or_tuple(operands) if target in IDENTITY_TARGETS else given(stated)
 
 
 def while_loop(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:

@@ -7,6 +7,7 @@ from hlo.passes.expand.cumulative import expand_cumulative
 from hlo.passes.expand.empty import eliminate_empty_arrays
 from hlo.passes.expand.fft import expand_fft
 from hlo.passes.expand.linear_algebra import expand_cholesky, expand_triangular_solve
+from hlo.passes.expand.matrices.rewriter import rewrite_linear_algebra
 from hlo.passes.expand.random_bits import expand_rng_bit_generator
 from hlo.passes.expand.scalar_computations import flatten_combiners, inline_maps
 from hlo.passes.expand.scan_op import expand_scan_op
@@ -27,6 +28,7 @@ PASSES: dict[str, Pass] = {
     "batchnorm_expander": expand_batch_norm,
     "zero_sized_hlo_elimination": eliminate_empty_arrays,
     "scalar-operand-expander": broadcast_scalar_operands,
+    "linear-algebra-rewriter": rewrite_linear_algebra,
     "cholesky_expander": expand_cholesky,
     "triangular_solve_expander": expand_triangular_solve,
     "fft-expander": expand_fft,

@@ -198,6 +198,17 @@ def either(
     return condition.apply("conditional", operand, operand, **callees)
 
 
+def while_loop(state: Sequence[Expr], proceed: Callable[..., Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
+    """A `while` that sets `state = step(*state)` while `proceed(*state)`. They may use nothing else."""
+    first, callees = make_tuple(state), {}
+    functions: dict[str, Callable[..., Expr]] = {"condition": proceed, "body": lambda *x: make_tuple(step(*x))}
+    for key, function in functions.items():
+        callee = callees[key] = Computation(key)
+        carried = Expr(Builder(callee, first.builder.metadata), callee.add_parameter(first.instruction.shape))
+        callee.root = function(*carried.elements()).instruction
+    return first.apply("while", shape=first.instruction.shape, **callees).elements()
+
+
 def counted_loop(count: int | Expr, state: Sequence[Expr], step: Callable[..., Sequence[Expr]]) -> list[Expr]:
     """A `while` that sets `state = step(counter, *state)` `count` times. `step` may use nothing else."""
     bounds = [count] if isinstance(count, Expr) else []

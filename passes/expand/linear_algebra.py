@@ -28,7 +28,7 @@ def expand_triangular_solve(module: Module, options: Options) -> bool:
     return expand(module, {"triangular-solve": partial(_triangular_solve, options)})
 
 
-def _at_least_f32(x: Expr) -> Expr:
+def at_least_f32(x: Expr) -> Expr:
     return x.convert(dtypes.F32) if x.dtype.bits < 32 else x
 
 
@@ -36,7 +36,7 @@ def conjugate(x: Expr) -> Expr:
     return x.apply("real").apply("complex", -x.apply("imag")) if x.dtype.is_complex else x
 
 
-def _real(x: Expr) -> Expr:
+def real_part(x: Expr) -> Expr:
     return x.apply("real") if x.dtype.is_complex else x
 
 
@@ -54,14 +54,14 @@ def _cholesky(op: Instruction, x: Expr) -> Expr:
         """Makes row j of the upper factor. Its later rows are still zero, so they add nothing to the sum."""
         done = (factor * conjugate(factor.at(-1, j)).repeat(-1, size)).reduce("add", 0, [-2])
         row = matrix.at(-2, j) - done
-        pivot = _real(row.at(-1, j)).apply("sqrt").convert(row.dtype).repeat(-1, size)
+        pivot = real_part(row.at(-1, j)).apply("sqrt").convert(row.dtype).repeat(-1, size)
         columns = row.positions(-1)
         return matrix, factor.set_at(-2, j, where(columns > j, row / pivot, where(columns.equals(j), pivot, 0)))
 
     lower = op.attributes.get("lower", False)
-    matrix = _at_least_f32(x.swap(-1, -2) if lower else x)
+    matrix = at_least_f32(x.swap(-1, -2) if lower else x)
     _, factor = counted_loop(size, [matrix, matrix.like(0)], step)
-    bad_pivot = factor.positions(-1).equals(factor.positions(-2)) & ~(_real(factor) > 0)
+    bad_pivot = factor.positions(-1).equals(factor.positions(-2)) & ~(real_part(factor) > 0)
     failed = bad_pivot.reduce("or", False, [-2, -1]).broadcast(x.dims, range(x.rank - 2))
     factor = where(failed, np.nan, factor).convert(op.dtype)
     return factor.swap(-1, -2) if lower else factor
@@ -69,18 +69,28 @@ def _cholesky(op: Instruction, x: Expr) -> Expr:
 
 def _triangular_solve(options: Options, op: Instruction, a: Expr, b: Expr) -> Expr:
     get = op.attributes.get
-    mode, left = get("transpose_a", "NO_TRANSPOSE"), get("left_side", False)
-    a, b = _at_least_f32(conjugate(a) if mode == "ADJOINT" else a), _at_least_f32(b)
-    # A system on the right is the transpose of one on the left, and an upper one is a lower one read backwards.
-    transposed = (mode != "NO_TRANSPOSE") == left
-    a, b = a.swap(-1, -2) if transposed else a, b if left else b.swap(-1, -2)
-    rows, solve = a.rank - 2, partial(_solve_lower, options, get("unit_diagonal", False))
-    if get("lower", False) != transposed:
+    mode = get("transpose_a", "NO_TRANSPOSE")
+    a, b = at_least_f32(conjugate(a) if mode == "ADJOINT" else a), at_least_f32(b)
+    solve = partial(_solve_lower, options, get("unit_diagonal", False))
+    return _as_lower(solve, a, b, get("left_side", False), get("lower", False), mode != "NO_TRANSPOSE").convert(
+        op.dtype
+    )
+
+
+def solve_unrolled(a: Expr, b: Expr, *, left: bool, lower: bool, transposed: bool, unit_diagonal: bool) -> Expr:
+    return _as_lower(partial(_unrolled, unit_diagonal=unit_diagonal), a, b, left, lower, transposed)
+
+
+def _as_lower(solve: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, left: bool, lower: bool, transposed: bool) -> Expr:
+    """A system on the right is the transpose of one on the left, and an upper one is a lower one read backwards."""
+    turned, rows = transposed == left, a.rank - 2
+    a, b = a.swap(-1, -2) if turned else a, b if left else b.swap(-1, -2)
+    if lower != turned:
         x = solve(a, b)
     else:
         a, b = a.apply("reverse", dimensions=(rows, rows + 1)), b.apply("reverse", dimensions=(rows,))
         x = solve(a, b).apply("reverse", dimensions=(rows,))
-    return (x if left else x.swap(-1, -2)).convert(op.dtype)
+    return x if left else x.swap(-1, -2)
 
 
 def _solve_lower(options: Options, unit_diagonal: bool, a: Expr, b: Expr) -> Expr:

@@ -39,6 +39,7 @@ def assign_layouts(module: Module, options: Options) -> bool:
     stated += [(module.entry.root, module.result_shape)]
     stated += [(side, side.shape) for bitcast in classes.bitcasts for side in (bitcast, *bitcast.operands)]
     stated += [(fusion, fusion.shape) for fusion in classes.loop_kernels]  # a trip writes one row of a stacked result
+    stated += [(side, _row_major(side.shape)) for call in classes.routines for side in (call, *call.operands)]
     for instruction, shape in stated:
         for array, (_, leaf) in zip(classes.of(instruction), shape.leaves()):
             array.layout = leaf.layout
@@ -56,6 +57,10 @@ def assign_layouts(module: Module, options: Options) -> bool:
     changed = _snapshot(module) != before
     module.is_scheduled &= not changed
     return changed
+
+
+def _row_major(shape: Shape) -> Shape:
+    return shape if shape.is_tuple else shape.with_layout(row_major(shape.rank))
 
 
 def _snapshot(module: Module) -> dict[Instruction, Shape]:

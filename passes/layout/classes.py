@@ -9,6 +9,7 @@ from hlo.ir import Computation, Instruction, Module, branches
 from hlo.passes.fusion import kinds
 from hlo.passes.layout.views import Layout, view_steps
 from hlo.passes.memory.sharing import in_place_pairs
+from hlo.routines import is_routine
 from hlo.shape import Shape, tuple_of
 
 _TRIPS = 16  # how much more a kernel counts inside a loop
@@ -60,12 +61,15 @@ class Classes:
         self.views: list[View] = []
         self.bitcasts: list[Instruction] = []
         self.loop_kernels: list[Instruction] = []
+        self.routines: list[Instruction] = []
         for computation, instruction, weight in self._computing:
             arrays = [array for x in (*instruction.operands, instruction) for array in self.of(x)]
             if instruction.opcode == "bitcast":
                 self.bitcasts.append(instruction)
             elif instruction.opcode == "fusion" and kinds.kind_of(instruction) is kinds.LOOP:
                 self.loop_kernels.append(instruction)
+            elif is_routine(instruction):
+                self.routines.append(instruction)
             elif (steps := view_steps(instruction)) is not None:
                 self.views.append(View(computation, instruction, steps, arrays[0], arrays[1], weight))
                 for array in arrays:

@@ -1,5 +1,6 @@
 """Which results of one instruction must, or may, take an operand's memory."""
 
+from hlo import routines
 from hlo.ir import Instruction
 from hlo.ops import ELEMENTWISE
 from hlo.passes.context import Context
@@ -13,6 +14,8 @@ def in_place_pairs(instruction: Instruction) -> dict[int, int]:
     """For each result that is an update of an operand, the number of that operand."""
     if instruction.opcode == "fusion":
         return kinds.in_place_pairs(instruction)
+    if instruction.opcode == "custom-call":
+        return routines.in_place_pairs(instruction)
     if instruction.opcode == "dynamic-update-slice":
         return {0: 0}
     if instruction.opcode == "scatter":

@@ -29,6 +29,9 @@ EXPLAINED = {
 }
 
 
+LINEAR_ALGEBRA = ("cholesky", "custom_linear_solve", "eigh", "fft", "lu", "qr", "svd", "triangular_solve")
+
+
 @cache
 def sample():
     """One case of each group in turn, in a fixed order. Those that JAX does not implement here are left out."""
@@ -64,25 +67,54 @@ def assert_matches(got, want):
     )
 
 
-def check(harness):
+def without_arbitrary_parts(harness, result):
+    """Singular vectors and eigenvectors have any phase, so what they multiply back to is compared instead."""
+    if harness.group_name == "eigh":
+        u, values, vh = *result, result[0].conj().mT
+    elif harness.group_name == "svd" and len(result) == 3:
+        values, u, vh = result
+    else:
+        return result
+    rank = values.shape[-1]
+    identities = (x.conj().mT @ x + 1 for x in (u, vh.mT))  # an error is measured against the median element
+    return values, (u[..., :rank] * values[..., None, :]) @ vh[..., :rank, :], *identities
+
+
+def check(harness, **options):
     arguments = harness.dyn_args_maker(np.random.RandomState(0))
     with jax.default_matmul_precision("highest"):
-        expected, actual = jax.jit(harness.dyn_fun)(*arguments), hlo_jit(harness.dyn_fun)(*arguments)
+        expected, actual = jax.jit(harness.dyn_fun)(*arguments), hlo_jit(harness.dyn_fun, **options)(*arguments)
+        expected, actual = (without_arbitrary_parts(harness, result) for result in (expected, actual))
     for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert_matches(*pair)
+
+
+def check_all(harnesses, **options):
+    failures = []
+    for harness in harnesses:
+        try:
+            check(harness, **options)
+        except Exception as error:
+            if not is_explained(harness):
+                failures.append(f"{harness}: {type(error).__name__} {' '.join(str(error).split()):.400}")
+    assert not failures, "\n".join(failures)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("start", range(0, SAMPLE, SHARD))
 def test_harnesses_match_jax(start):
-    failures = []
-    for harness in sample()[start : start + SHARD]:
-        try:
-            check(harness)
-        except Exception as error:
-            if not is_explained(harness):
-                failures.append(f"{harness}: {type(error).__name__} {' '.join(str(error).split()):.400}")
-    assert not failures, "\n".join(failures)
+    check_all(sample()[start : start + SHARD])
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("group", LINEAR_ALGEBRA)
+def test_every_harness_of_linear_algebra_is_uncut(group):
+    from jax._src.internal_test_util.test_harnesses import all_harnesses
+
+    harnesses = [each for each in all_harnesses if each.group_name == group and each.filter(jax.default_backend())]
+    assert harnesses
+    check_all(harnesses, fullgraph=True)
 
 
 def test_at_most_one_case_in_a_hundred_needs_explaining():

@@ -27,18 +27,16 @@ def in_control_flow(x):
 
 
 def in_checkpoint(x):
-    inner = jax.jit(lambda y: jnp.fft.fft(y * X).real)
+    inner = jax.jit(lambda y: jnp.linalg.eigvals(y * X + (y * X).T).real.sum() + y)
     return jax.grad(jax.checkpoint(lambda y: jnp.tanh(inner(inner(y) / 9) / 9).sum()))(x)
 
 
 CASES = {
     "callback": (lambda x: jnp.tanh(double_on_host(jnp.tanh(x))), ["pure_callback"]),
-    "fft": (lambda x: jnp.tanh(jnp.fft.irfft(jnp.fft.rfft(jnp.tanh(x)) * 2)), ["fft", "fft"]),
-    "solve": (lambda x: jnp.tanh(jnp.linalg.solve(x, x[0])), ["lu"]),
-    "eigh": (lambda x: jnp.tanh(jnp.linalg.eigvalsh(x + x.T) / 9), ["eigh"]),
-    "cholesky": (lambda x: jnp.tanh(jnp.linalg.cholesky(x.T * x + 30 * jnp.eye(4))), ["cholesky"]),
+    "tridiagonal": (lambda x: jnp.tanh(lax.linalg.tridiagonal(jnp.tanh(x + x.T))[1]), ["tridiagonal"]),
+    "chosen algorithm": (lambda x: jnp.tanh(lax.linalg.svd(x, algorithm=lax.linalg.SvdAlgorithm.QR)[1]), ["svd"]),
     "control flow": (in_control_flow, ["pure_callback"] * 2),
-    "checkpoint": (in_checkpoint, ["fft"] * 4),
+    "checkpoint": (in_checkpoint, ["eig"] * 2),
     "nested": (lambda x: jnp.tanh(hlo_jit(double_on_host)(x)), ["pure_callback"]),
 }
 

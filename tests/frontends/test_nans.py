@@ -124,7 +124,7 @@ FROM_THE_CALLBACK = r"came out of pure_callback \(callback\) at .*" + line_of(sp
         (spoil_on_host, FROM_THE_CALLBACK),
         (lambda x: spoil_on_host(x + 1) * 2, FROM_THE_CALLBACK),
         (lambda x: lax.fori_loop(0, 2, lambda _, y: spoil_on_host(y), x), FROM_THE_CALLBACK),
-        (lambda x: jnp.linalg.cholesky(x[:, :2] - 9).sum(), "came out of cholesky"),
+        (lambda x: jnp.linalg.cholesky(x[:, :2] - 9).sum(), "arose in cholesky"),
         (logs_beside_a_callback, r"arose in log\(-1.0\).*" + line_of(logs_beside_a_callback, 1)),
     ],
 )
@@ -136,6 +136,6 @@ def test_beside_hosted_ops(fn, message):
 def test_hosted_ops_are_no_false_alarm():
     def fn(x, key):
         jax.debug.callback(lambda _: None, x, ordered=True)
-        return jnp.fft.fft(x + 1), x, key, 1.0
+        return jax.pure_callback(np.sin, x, x + 1), x, key, 1.0
 
     assert_close(hlo_jit(fn, debug_nans=True)(X, jax.random.key(0)), jax.jit(fn)(X, jax.random.key(0)))

@@ -114,8 +114,8 @@ def test_missing_files_and_folders(tmp_path):
 
 def test_hosted_ops_cannot_be_saved_and_the_old_file_stays(tmp_path):
     (tmp_path / "file").write_text("old")
-    with pytest.raises(hlo.HloError, match=r"cannot be saved.*fft"):
-        hlo_jit(jnp.fft.fft).lower(noise(4)).compile().save(tmp_path / "file")
+    with pytest.raises(hlo.HloError, match=r"cannot be saved.*pure_callback"):
+        hlo_jit(lambda x: jax.pure_callback(np.sin, x, x)).lower(noise(4)).compile().save(tmp_path / "file")
     assert (tmp_path / "file").read_text() == "old"
 
 

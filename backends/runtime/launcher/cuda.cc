@@ -1,10 +1,11 @@
-// Runs a program of GPU kernels, as a CUDA graph or by direct launches. graph.py plans it and cuda.py describes it.
+// Runs a program of GPU kernels, as CUDA graphs or by direct launches. stages.py plans it and cuda.py describes it.
 #include <list>
 #include <map>
 
 #include "call.h"
 #include "cublas.h"
 #include "cudnn.h"
+#include "functions.h"
 
 namespace hlo {
 namespace {
@@ -43,28 +44,51 @@ struct AnyLibraryCall {
   explicit AnyLibraryCall(Reader& in) : library(in.bytes()) {
     if (library == "cudnn") {
       call = std::make_unique<Convolution>(in);
-    } else {
+    } else if (library == "cublasLt") {
       call = std::make_unique<Product>(in);
+    } else if (library == "cufft") {
+      call = std::make_unique<Transform>(in);
+    } else {
+      call = std::make_unique<FunctionCall>(in);
     }
   }
 };
 
+// What the host does. Most programs are one graph, but a graph cannot hold some library calls, nor a loop around one.
+struct Stage {
+  enum Kind { kGraph, kDirect, kRepeat, kWhile, kIf, kSwitch };
+
+  struct Sequence {
+    std::vector<Stage> stages;
+
+    explicit Sequence(Reader& in) : stages(in.list<Stage>()) {}
+  };
+
+  Kind kind;
+  int64_t number;  // which graph, or how many trips
+  Place tested;
+  std::vector<Sequence> sequences;
+
+  explicit Stage(Reader& in)
+      : kind(static_cast<Kind>(in.word())), number(in.word()), tested(in), sequences(in.list<Sequence>()) {}
+};
+
 struct Description {
   std::string constants;
-  bool direct;
   size_t conditions;
   std::vector<Kernel> kernels;
   std::vector<Call> calls;
   std::vector<AnyLibraryCall> library_calls;
-  Node::Graph main;
+  std::vector<Node::Graph> graphs;
+  Stage::Sequence main;
 
   explicit Description(Reader& in)
       : constants(in.bytes()),
-        direct(in.word()),
         conditions(in.word()),
         kernels(in.list<Kernel>()),
         calls(in.list<Call>()),
         library_calls(in.list<AnyLibraryCall>()),
+        graphs(in.list<Node::Graph>()),
         main(in) {}
 };
 
@@ -128,6 +152,11 @@ class Loaded {
     return captured;
   }
 
+  // These libraries keep device memory of their own, so two runs may not overlap.
+  bool has_shared_state() const {
+    return libraries_.count("cusolver") || libraries_.count("cublas") || libraries_.count("cufft");
+  }
+
   const Description& description;
   const CUcontext context;
   const DeviceMemory constants;
@@ -155,7 +184,7 @@ class Loaded {
 // An executable graph for one set of addresses. Its launches never overlap, so it can own its loops' counters.
 class Instance {
  public:
-  Instance(Loaded& loaded, const Slots& slots)
+  Instance(Loaded& loaded, const Node::Graph& plan, const Slots& slots)
       : loaded_(loaded),
         counters_(loaded.description.conditions * sizeof(uint64_t)),
         conditions_(loaded.description.conditions),
@@ -163,7 +192,7 @@ class Instance {
     CUgraph graph;
     CUDA(cuGraphCreate, &graph, 0);
     graph_.reset(graph);
-    add_nodes(graph, loaded.description.main);
+    add_nodes(graph, plan);
     CUgraphExec executable;
     CUDA(cuGraphInstantiateWithFlags, &executable, graph, 0);
     executable_.reset(executable);
@@ -256,46 +285,15 @@ class Instance {
   Owned<CUgraphExec> executable_{nullptr, DRIVER(cuGraphExecDestroy)};
 };
 
-// Everything that a program keeps for one device. A failure leaves it fit for the next call.
-class DeviceState {
+// The instances of one graph, most recently used first.
+class Instances {
  public:
-  ~DeviceState() {
-    if (!loaded_) return;
-    CurrentContext current(loaded_->context);
-    instances_.clear();
-    loaded_.reset();  // unloading a module waits for the kernels that are still queued
-  }
-
-  void initialize(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
-    std::lock_guard<std::mutex> lock(mutex_);
-    CurrentContext current(context);
-    load(description, context, slots, stream);
-    if (!description.direct) instance_for(slots);
-  }
-
-  void run(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
-    std::lock_guard<std::mutex> lock(mutex_);
-    CurrentContext current(context);
-    load(description, context, slots, stream);
-    if (description.direct) {
-      for (const Node& node : description.main.nodes) loaded_->launch(node, slots, stream);
-    } else {
-      instance_for(slots).launch(stream);
-    }
-  }
-
- private:
-  void load(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
-    if (!loaded_) loaded_ = std::make_unique<Loaded>(description, context, stream);
-    slots.push_back(loaded_->constants.data());
-  }
-
-  Instance& instance_for(const Slots& slots) {
+  Instance& find(Loaded& loaded, const Node::Graph& plan, const Slots& slots) {
     auto found = instances_.begin();
     while (found != instances_.end() && !found->is_for(slots)) ++found;
     if (found != instances_.end()) {
       instances_.splice(instances_.begin(), instances_, found);
-    } else if (instances_.size() == kMostGraphs || !add_instance(slots)) {
+    } else if (instances_.size() == kMostGraphs || !add(loaded, plan, slots)) {
       std::list<Instance> oldest;  // dropped if the update fails half way
       oldest.splice(oldest.begin(), instances_, std::prev(instances_.end()));
       oldest.front().move_to(slots);
@@ -304,17 +302,104 @@ class DeviceState {
     return instances_.front();
   }
 
-  bool add_instance(const Slots& slots) try {
-    instances_.emplace_front(*loaded_, slots);
+ private:
+  bool add(Loaded& loaded, const Node::Graph& plan, const Slots& slots) try {
+    instances_.emplace_front(loaded, plan, slots);
     return true;
   } catch (const OutOfMemory&) {
     if (instances_.empty()) throw;
     return false;
   }
 
+  std::list<Instance> instances_;
+};
+
+// Everything that a program keeps for one device. A failure leaves it fit for the next call.
+class DeviceState {
+ public:
+  ~DeviceState() {
+    if (!loaded_) return;
+    CurrentContext current(loaded_->context);
+    instances_.clear();
+    finished_.reset();
+    loaded_.reset();  // unloading a module waits for the kernels that are still queued
+  }
+
+  void initialize(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    CurrentContext current(context);
+    load(description, context, slots, stream);
+    instantiate(description.main, slots);
+  }
+
+  void run(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
+    std::lock_guard<std::mutex> lock(mutex_);
+    CurrentContext current(context);
+    load(description, context, slots, stream);
+    if (finished_ && stream != last_stream_) CUDA(cuStreamWaitEvent, stream, finished_.get(), 0);
+    run(description.main, slots, stream);
+    if (finished_) CUDA(cuEventRecord, finished_.get(), stream);
+    last_stream_ = stream;
+  }
+
+ private:
+  void load(const Description& description, CUcontext context, Slots& slots, CUstream stream) {
+    if (!loaded_) loaded_ = std::make_unique<Loaded>(description, context, stream);
+    if (!finished_ && loaded_->has_shared_state()) {
+      CUevent event;
+      CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
+      finished_ = Owned<CUevent>(event, DRIVER(cuEventDestroy));
+    }
+    slots.push_back(loaded_->constants.data());
+  }
+
+  Instance& instance(int64_t graph, const Slots& slots) {
+    return instances_[graph].find(*loaded_, loaded_->description.graphs[graph], slots);
+  }
+
+  void instantiate(const Stage::Sequence& sequence, const Slots& slots) {
+    for (const Stage& stage : sequence.stages) {
+      if (stage.kind == Stage::kGraph) instance(stage.number, slots);
+      for (const Stage::Sequence& inner : stage.sequences) instantiate(inner, slots);
+    }
+  }
+
+  void run(const Stage::Sequence& sequence, const Slots& slots, CUstream stream) {
+    for (const Stage& stage : sequence.stages) {
+      auto inner = [&](size_t number) { run(stage.sequences[number], slots, stream); };
+      auto read = [&](size_t bytes) {
+        uint32_t value = 0;  // unsigned, so that a negative index is past the end too
+        CUDA(cuMemcpyDtoHAsync, &value, reinterpret_cast<CUdeviceptr>(stage.tested.in(slots)), bytes, stream);
+        CUDA(cuStreamSynchronize, stream);
+        return value;
+      };
+      switch (stage.kind) {
+        case Stage::kGraph:
+          instance(stage.number, slots).launch(stream);
+          break;
+        case Stage::kDirect:
+          for (const Node& node : loaded_->description.graphs[stage.number].nodes) loaded_->launch(node, slots, stream);
+          break;
+        case Stage::kRepeat:
+          for (int64_t trip = 0; trip < stage.number; ++trip) inner(0);
+          break;
+        case Stage::kWhile:
+          while (inner(0), read(1)) inner(1);
+          break;
+        case Stage::kIf:
+          inner(read(1) ? 0 : 1);
+          break;
+        case Stage::kSwitch:
+          inner(std::min<size_t>(read(4), stage.sequences.size() - 1));
+      }
+    }
+  }
+
   std::mutex mutex_;
   std::unique_ptr<Loaded> loaded_;
-  std::list<Instance> instances_;  // most recently used first
+  std::map<int64_t, Instances> instances_;
+  Owned<CUevent> finished_{nullptr, nullptr};  // of the last run, which one on another stream has to wait for
+  CUstream last_stream_ = nullptr;
 };
 
 class CudaProgram : public Program {

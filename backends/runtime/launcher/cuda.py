@@ -11,11 +11,11 @@ from hlo.backends.runtime.binary import Binary, TensorMapFormat
 from hlo.backends.runtime.launcher import vendor
 from hlo.backends.runtime.launcher.driver import Device
 from hlo.backends.runtime.launcher.graph import Control, Needs, Node, Planner, Steer
+from hlo.backends.runtime.launcher.stages import Stage, Stages
 from hlo.backends.runtime.launcher.wire import Writer
 from hlo.backends.runtime.program import Code, Launch, LibraryCode, Place, Program, TensorMap, TritonCode
 from hlo.errors import InternalError
 
-DIRECT_LAUNCHES = 1  # a launch takes the host 3.3 µs, and so does a whole graph; one kernel is spared making the graph
 _UNIT_REGISTERS = 65536
 _TF32 = 11  # a CUtensorMapDataType
 _SMALL_TENSOR_BYTES = 128 * 1024
@@ -45,8 +45,9 @@ class _Kernel(NamedTuple):
 
 def describe(program: Program, device: Device, binaries: Mapping[Code, Binary]) -> bytes:
     planner = Planner(program, device, {code: _needs(binary, device) for code, binary in binaries.items()})
-    main = planner.plan(program.steps)
-    distinct = {id(call): call for call in _calls(main)}.values()  # an unrolled loop repeats its calls
+    stages = Stages(planner, program.steps)
+    # An unrolled loop repeats its calls.
+    distinct = {id(call): call for nodes in stages.graphs for call in _calls(nodes)}.values()
     library_calls = [call for call in distinct if isinstance(call, Launch) and isinstance(call.code, LibraryCode)]
     calls = [call for call in distinct if isinstance(call, Steer) or isinstance(call.code, TritonCode)]
     numbers = {id(call): (_NodeKind.CALL, number) for number, call in enumerate(calls)}
@@ -64,10 +65,16 @@ def describe(program: Program, device: Device, binaries: Mapping[Code, Binary]) 
         out.words(node.follows)
         out.each(action.bodies if isinstance(action, Control) else (), lambda body: out.each(body, write_node))
 
-    out.word(not planner.conditions and len(main) <= DIRECT_LAUNCHES, planner.conditions)
+    def write_stage(stage: Stage) -> None:
+        out.word(stage.kind, stage.number)
+        out.place(stage.tested)
+        out.each(stage.sequences, lambda sequence: out.each(sequence, write_stage))
+
+    out.word(planner.conditions)
     writer.write(calls)
     out.each(library_calls, partial(vendor.write_call, out))
-    out.each(main, write_node)
+    out.each(stages.graphs, lambda nodes: out.each(nodes, write_node))
+    out.each(stages.main, write_stage)
     return out.finish()
 
 

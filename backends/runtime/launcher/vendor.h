@@ -10,7 +10,13 @@ class Library {
  public:
   using Object = std::unique_ptr<void, int (*)(void*)>;
 
-  Library(const std::string& name, const std::string& path) : library_(open(path)), handle_(create(name)) {}
+  Library(const std::string& name, const std::string& path)
+      : name(name),
+        no_memory_(name == "cudnn" ? 4004 : name == "cusolver" || name == "cufft" ? 2 : 3),
+        library_(open(path)),
+        handle_(create_handle()) {}
+
+  const std::string name;
 
   // Arguments must have exactly the types that the library declares.
   template <typename... Arguments>
@@ -22,9 +28,8 @@ class Library {
 
   template <typename... Arguments>
   void call(const std::string& name, Arguments... arguments) const {
-    constexpr int kCublasHasNoMemory = 3, kCudnnHasNoMemory = 4004;
     int status = function<Arguments...>(name)(arguments...);
-    if (status == kCublasHasNoMemory || status == kCudnnHasNoMemory) throw OutOfMemory(name + " ran out of memory");
+    if (status == no_memory_) throw OutOfMemory(name + " ran out of memory");
     if (status) throw std::runtime_error(name + " failed with status " + std::to_string(status));
   }
 
@@ -44,6 +49,15 @@ class Library {
     return library;
   }
 
+  Object create_handle() const {
+    if (name == "cufft") return Object(nullptr, nullptr);
+    if (name != "cublas") return create(name == "cusolver" ? "cusolverDn" : name);
+    void* handle;
+    call("cublasCreate_v2", &handle);
+    return Object(handle, function<void*>("cublasDestroy_v2"));
+  }
+
+  int no_memory_;  // the status that says so
   void* library_;
   Object handle_;
 };

@@ -1,16 +1,53 @@
-"""Finds NVIDIA's libraries, and describes calls of them to cublas.h and cudnn.h."""
+"""Finds NVIDIA's libraries, and describes calls of them to cublas.h, cudnn.h and functions.h."""
 
 import struct
 from functools import cache
 
 from hlo import dtypes
 from hlo.backends.runtime.launcher.wire import Writer
-from hlo.backends.runtime.program import ConvolutionCode, Launch, LibraryCode, MatmulCode, Matrix
+from hlo.backends.runtime.program import (
+    ConvolutionCode,
+    FftCode,
+    Function,
+    FunctionCode,
+    Launch,
+    LibraryCode,
+    MatmulCode,
+    Matrix,
+)
 from hlo.errors import SetupError
 
 _CUBLAS_TYPES = {"f32": 0, "f64": 1, "f16": 2, "s8": 3, "s32": 10, "bf16": 14, "f8e4m3fn": 28}  # cudaDataType
 _CUDNN_TYPES = {"f32": 0, "f16": 2, "bf16": 9}  # cudnnDataType_t
 _COMPUTE_F32, _COMPUTE_F64, _COMPUTE_S32, _COMPUTE_TF32 = 68, 70, 72, 77
+_CUFFT_NAMES = {0x29: "C2C", 0x2A: "R2C", 0x2C: "C2R", 0x69: "Z2Z", 0x6A: "D2Z", 0x6C: "Z2D"}
+_PARAMETER_KINDS = (  # in the order of functions.h
+    "value",
+    "address",
+    "scalar",  # the address of a number on the host, whose bits are the value
+    "handle",
+    "object",
+    "workspace",
+    "size",  # of the workspace
+    "size_out",
+    "host_workspace",
+    "host_size",
+    "host_size_out",
+    "ignored_out",
+)
+
+
+class Installed:
+    """The libraries for routines on this machine. Looking for one loads it, so that waits until it is of use."""
+
+    def __contains__(self, library: object) -> bool:
+        return library in ("cublas", "cufft", "cusolver") and path(library) is not None
+
+    def __repr__(self) -> str:
+        return "installed"
+
+
+INSTALLED = Installed()
 
 
 @cache
@@ -29,16 +66,31 @@ def write_call(out: Writer, launch: Launch) -> None:
     assert isinstance(code, LibraryCode)
     found = path(code.library)
     if found is None:
-        raise SetupError(
-            f"this program was tuned to call {code.library}, which is missing: `pip install 'hlo-jit[cuda]'`."
-        )
+        raise SetupError(f"this program calls {code.library}, which is missing: `pip install 'hlo-jit[cuda]'`.")
     out.blob(code.library.encode())
     out.blob(found.encode())
-    out.word(code.choice, code.workspace_bytes)
-    if isinstance(code, MatmulCode):
-        _write_matmul(out, code, launch)
-    else:
-        _write_convolution(out, code, launch)
+    out.word(code.choice if isinstance(code, MatmulCode | ConvolutionCode) else 0, code.workspace_bytes)
+    match code:
+        case MatmulCode():
+            _write_matmul(out, code, launch)
+        case ConvolutionCode():
+            _write_convolution(out, code, launch)
+        case FunctionCode():
+            out.each(launch.arguments, out.place)
+            _write_function(out, code.function)
+            _write_function(out, code.query or Function("", ()))
+            out.blob(code.options.encode())
+            out.word(code.size_unit, code.repeats)
+        case FftCode():
+            out.each(launch.arguments, out.place)
+            out.words(code.lengths)
+            out.word(code.batch, code.transform, 1 if code.inverse else -1)
+            out.blob(f"cufftExec{_CUFFT_NAMES[code.transform]}".encode())
+
+
+def _write_function(out: Writer, function: Function) -> None:
+    out.blob(function.name.encode())
+    out.each(function.parameters, lambda x: out.word(_PARAMETER_KINDS.index(x.kind), x.value, x.stride))
 
 
 def _write_matmul(out: Writer, code: MatmulCode, launch: Launch) -> None:

@@ -1,0 +1,117 @@
+"""Factorisations and FFTs inside whole programs: under control flow, differentiated, and saved."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import hlo
+from hlo import hlo_jit
+
+SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
+native = pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=GPU)])
+
+
+def noise(*shape, dtype=np.float32):
+    parts = np.random.default_rng(0).standard_normal((2, *shape))
+    return (parts[0] + 1j * parts[1] if np.dtype(dtype).kind == "c" else parts[0]).astype(dtype)
+
+
+def definite(*shape):
+    a = noise(*shape, shape[-1]) / np.float32(4 * shape[-1] ** 0.5)
+    return a + a.swapaxes(-1, -2) + np.diag(np.linspace(2, 4, shape[-1], dtype=np.float32))
+
+
+def assert_close(results, expected, tolerance=2e-5):
+    for got, want in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        assert np.linalg.norm(np.asarray(got) - want) <= tolerance * np.linalg.norm(want)
+
+
+def check(backend, fn, *arrays):
+    with jax.default_matmul_precision("highest"):
+        ours, expected = hlo_jit(fn, backend=backend, fullgraph=True), jax.jit(fn)(*arrays)
+        # The results are kept, so each call has new addresses.
+        for results in [ours(*map(jnp.array, arrays)) for _ in range(6)]:
+            assert_close(results, expected)
+
+
+@native
+@pytest.mark.parametrize(
+    "name, shape, dtype, lengths",
+    [
+        ("fftn", (3, 20), np.complex64, (20,)),
+        ("ifftn", (2, 6, 35), np.complex128, (6, 35)),
+        ("rfftn", (4, 5, 9), np.float64, (4, 5, 9)),
+        ("rfftn", (2, 3, 16, 8), np.float32, (16, 8)),
+        ("irfftn", (3, 6, 5), np.complex64, (6, 8)),
+        ("irfftn", (3, 4, 5), np.complex128, (3, 4, 9)),
+        ("irfftn", (2, 258), np.complex64, (514,)),
+    ],
+)
+def test_fft(backend, name, shape, dtype, lengths):
+    x, axes = noise(*shape, dtype=dtype), tuple(range(-len(lengths), 0))
+    with jax.enable_x64(True):
+        given = jnp.array(x)
+        y = hlo_jit(lambda x: getattr(jnp.fft, name)(x, lengths, axes), backend=backend, fullgraph=True)(given)
+        assert_close(
+            y, getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), lengths, axes), 20 * np.finfo(dtype).eps
+        )
+        np.testing.assert_array_equal(given, x)
+
+
+def _step(a):
+    factor = jnp.linalg.cholesky(a)
+    return a + 0.1 * jnp.linalg.solve(a, factor + factor.mT).mT @ jnp.linalg.solve(a, factor + factor.mT)
+
+
+def _spectral_step(x):
+    return jnp.tanh(jnp.fft.irfft2(jnp.fft.rfft2(x) * 0.9j))
+
+
+def _nested(step, a, limit):
+    """Every kind of control flow that the host has to run if a graph cannot hold `step`."""
+    a = lax.fori_loop(0, 2, lambda _, a: step(a), a)
+    a = lax.fori_loop(0, limit, lambda i, a: lax.cond(i % 2 == 0, step, lambda a: a * 1.5, a), a)
+    return lax.switch(limit, [jnp.negative, jnp.sin, step], a)
+
+
+@native
+@pytest.mark.parametrize(
+    "step, shape",
+    [(_step, (150,)), (_spectral_step, (2, 16)), *(pytest.param(_step, x, marks=SLOW) for x in [(5, 9), (3, 70)])],
+)
+def test_under_control_flow(backend, step, shape):
+    check(backend, lambda a, limit: _nested(step, a, limit), definite(*shape), np.int32(3))
+
+
+@native
+@pytest.mark.parametrize("shape", [(4, 7), *(pytest.param(x, marks=SLOW) for x in [(5, 2), (140,)])])
+def test_gradients(backend, shape):
+    def loss(a):
+        q, r = jnp.linalg.qr(a)
+        spectra = jnp.linalg.eigvalsh(a) ** 2 + jnp.linalg.svdvals(a) ** 3
+        parts = jnp.linalg.cholesky(a), jnp.linalg.inv(a), jnp.linalg.slogdet(a)[1], q * q * r * r, spectra
+        return sum(jnp.sum(jnp.sin(part / 9)) for part in parts)
+
+    check(backend, jax.value_and_grad(loss), definite(*shape))
+
+
+@native
+def test_saved_and_loaded(backend, tmp_path):
+    def fn(small, large):
+        return jnp.linalg.inv(small), jnp.linalg.eigvalsh(large), jnp.fft.rfft(jnp.linalg.cholesky(large))
+
+    arrays = definite(3, 6), definite(80)
+    hlo_jit(fn, backend=backend).lower(*arrays).compile().save(tmp_path / "file")
+    assert_close(hlo.load(tmp_path / "file")(*arrays), fn(*arrays))
+
+
+@native
+def test_explain_times_the_routines(backend):
+    report = hlo.explain(lambda a: jnp.fft.rfft(jnp.linalg.cholesky(a)), backend=backend, profile=True)(definite(90))
+    routines = {kernel.kind: kernel for kernel in report.kernels if kernel.kind in ("fft", "linear algebra")}
+    assert routines["linear algebra"].flops == 90**3 // 3
+    assert all(kernel.calls == 1 and kernel.sources[0].file == __file__ for kernel in routines.values())
+    assert routines["fft"].bytes == 90 * 90 * 4 + 90 * 46 * 8
