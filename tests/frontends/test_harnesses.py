@@ -69,6 +69,11 @@ def assert_matches(got, want):
 
 def without_arbitrary_parts(harness, result):
     """Singular vectors and eigenvectors have any phase, so what they multiply back to is compared instead."""
+    if harness.group_name == "cholesky":  # the bare primitive leaves anything in the other triangle
+        return result[..., *np.tril_indices(result.shape[-1])]
+    if harness.group_name == "qr":  # R's zeros go apart, as they would be its median element
+        q, r = result
+        return q, r[..., *np.triu_indices(r.shape[-2], m=r.shape[-1])], jnp.tril(r, -1)
     if harness.group_name == "eigh":
         u, values, vh = *result, result[0].conj().mT
     elif harness.group_name == "svd" and len(result) == 3:
