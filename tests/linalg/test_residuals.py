@@ -44,7 +44,7 @@ def doubles():
 
 
 def run(backend, fn, *arrays):
-    results = hlo_jit(fn, backend=backend, fullgraph=True)(*arrays)
+    results = hlo_jit(fn, backend=backend, mode="fast-compile", fullgraph=True)(*arrays)
     return jax.tree.map(
         lambda x: np.asarray(x).astype(np.result_type(x.dtype, np.int64 if x.dtype.kind == "i" else F64)), results
     )

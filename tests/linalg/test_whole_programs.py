@@ -31,7 +31,7 @@ def assert_close(results, expected, tolerance=2e-5):
 
 def check(backend, fn, *arrays):
     with jax.default_matmul_precision("highest"):
-        ours, expected = hlo_jit(fn, backend=backend, fullgraph=True), jax.jit(fn)(*arrays)
+        ours, expected = hlo_jit(fn, backend=backend, mode="fast-compile", fullgraph=True), jax.jit(fn)(*arrays)
         # The results are kept, so each call has new addresses.
         for results in [ours(*map(jnp.array, arrays)) for _ in range(6)]:
             assert_close(results, expected)
@@ -54,7 +54,9 @@ def test_fft(backend, name, shape, dtype, lengths):
     x, axes = noise(*shape, dtype=dtype), tuple(range(-len(lengths), 0))
     with jax.enable_x64(True):
         given = jnp.array(x)
-        y = hlo_jit(lambda x: getattr(jnp.fft, name)(x, lengths, axes), backend=backend, fullgraph=True)(given)
+        y = hlo_jit(
+            lambda x: getattr(jnp.fft, name)(x, lengths, axes), backend=backend, mode="fast-compile", fullgraph=True
+        )(given)
         assert_close(
             y, getattr(np.fft, name)(x.astype(np.result_type(x, np.float64)), lengths, axes), 20 * np.finfo(dtype).eps
         )
