@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hlo.backends.interface import ModuleBackend, register
-from hlo.backends.triton import cost, targets
+from hlo.backends.triton import targets
+from hlo.backends.triton.schedule import ranking
 from hlo.evaluate import Array, evaluate, flatten, unflatten
 from hlo.ir import Module
 
@@ -26,7 +27,7 @@ register(
     ModuleBackend(
         name="interpreter",
         target=lambda: targets.H100,
-        cost=cost.MODEL,
+        cost=ranking.COST_MODEL,
         load=load,
         last_stage="schedule",
         holds_values_on_host=True,

@@ -8,7 +8,8 @@ import numpy as np
 from jax._src.lib import _jax, xla_client
 
 from hlo.backends.interface import ModuleBackend, register
-from hlo.backends.triton import cost, targets
+from hlo.backends.triton import targets
+from hlo.backends.triton.schedule import ranking
 from hlo.builder import Builder
 from hlo.dtypes import TOKEN
 from hlo.errors import UnsupportedError
@@ -93,6 +94,11 @@ def compile_with_xla(text: str) -> Callable[[Sequence[Any]], list[Any]]:
 # XLA aborts on our fusions and bitcasts, so it takes the module before those are made.
 register(
     ModuleBackend(
-        name="xla", target=lambda: targets.H100, cost=cost.MODEL, load=load, last_stage="simplify", runs_any_op=True
+        name="xla",
+        target=lambda: targets.H100,
+        cost=ranking.COST_MODEL,
+        load=load,
+        last_stage="simplify",
+        runs_any_op=True,
     )
 )

@@ -7,9 +7,10 @@ from functools import partial
 from hlo.backends.interface import CacheEntry, Codes, KernelBackend, Runner, register
 from hlo.backends.runtime.launcher import has_gpu
 from hlo.backends.runtime.program import Program
-from hlo.backends.triton import cost, generate, loading, targets
+from hlo.backends.triton import generate, loading, targets
 from hlo.backends.triton.factorizations import on_chip
 from hlo.backends.triton.libraries import solvers
+from hlo.backends.triton.schedule import ranking
 from hlo.backends.triton.speculation import speculate
 from hlo.backends.triton.toolchain import build
 from hlo.backends.triton.tuning.choose import choose
@@ -47,7 +48,7 @@ def _interpreted(program: Program) -> Runner:
 _INTERPRETED = KernelBackend(
     name="triton-interpreter",
     target=lambda: targets.H100,
-    cost=cost.MODEL,
+    cost=ranking.COST_MODEL,
     generate=_generate,
     load=_interpreted,
     rewrite_loop=speculate,

@@ -1,6 +1,7 @@
 """The GPU's cost model, which fusion, the ranking of schedules and tuning all use.
 
-A kernel takes the larger of its memory and arithmetic times, on the multiprocessors that it can keep busy.
+A kernel takes the larger of its memory and arithmetic times, on the multiprocessors that it can keep busy. Where that
+is too coarse, `schedule/ranking.py` refines it by what the schedules can offer.
 """
 
 from __future__ import annotations
@@ -10,7 +11,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
 
-from hlo.backends.triton.loop_cost import trip_cycles
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.dtypes import F32
 from hlo.indexing import Var
@@ -32,7 +32,7 @@ from hlo.kernel.transform.jamming import jammed
 from hlo.ops import OPS
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
-from hlo.passes.target import CostModel, Target
+from hlo.passes.target import Target
 
 _RESIDENT_POINTS = 16384  # what one CTA can keep in registers
 _CACHED_ROW = 1 << 16  # elements; a second pass over a longer row comes from memory again
@@ -248,10 +248,3 @@ def fusion_seconds(fusion: Instruction, options: Options) -> float:
         parts = (roofline_seconds(member.kernel, target) - target.launch_seconds for member in lowered.members)
         return target.launch_seconds + sum(parts)
     return roofline_seconds(lowered.flat if isinstance(lowered, LoopKernel) else lowered, target)
-
-
-def _kernel_seconds(kernel: Kernel, target: Target) -> float:
-    return seconds(kernel, as_gpu(target))
-
-
-MODEL = CostModel(_kernel_seconds, trip_cycles)

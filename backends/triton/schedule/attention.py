@@ -9,12 +9,12 @@ from itertools import chain, zip_longest
 from hlo.backends.triton import cost
 from hlo.backends.triton.schedule import batch_sums, tensor_maps
 from hlo.backends.triton.schedule.plain import split_plan
-from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule, Stage, ceil_power
+from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule, ceil_power
 from hlo.backends.triton.schedule.repacking import after_copies, repack
 from hlo.backends.triton.targets import AttentionTile, GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, is_tf32, only_feeds_tf32
-from hlo.kernel.analysis.structure import analyse, downstream, own_axes
+from hlo.kernel.analysis.structure import analyse, downstream, own_axes, points
 from hlo.kernel.ir import Condition, Dot, Kernel, Load, Node
 from hlo.kernel.transform.rewrites import cut
 
@@ -26,6 +26,7 @@ _TOTALS_PER_WARP = 6144  # three quarters of its registers
 _LARGEST_TILE = 1 << 16
 _LONG_LOOP = 1 << 12  # columns; partial sums are small beside them, so a split may fill the machine three times over
 _EFFICIENCY = 0.5  # of the roofline
+_FULL_UNIT = 3  # CTAs that keep a multiprocessor busy
 _LIVE_BLOCKS = 0.5  # the share that a mask leaves, as a causal one does
 _SHORTEST_RUN = 128  # of columns, in a split
 
@@ -133,15 +134,27 @@ def _plans(kernel: Kernel, target: GpuTarget) -> Iterator[Plan]:
                 [(schedule, max(tile.together, 3 * is_long))] if tile not in _SMALL_TILES or len(options) < 2 else []
             )
     for schedule, together in options:
-        runs = min(
-            together * target.units // schedule.ctas, columns.size // max(schedule.block(columns), _SHORTEST_RUN)
+        most = columns.size // max(schedule.block(columns), _SHORTEST_RUN) if columns in structure.splittable else 1
+        streaming, filling = (min(count * target.units // schedule.ctas, most) for count in (together, _FULL_UNIT))
+        runs = streaming if streaming > 2 else 1  # few rows against many keys, as in decoding
+        is_better = filling > runs and _seconds(kernel, schedule, filling, target) < _seconds(
+            kernel, schedule, runs, target
         )
-        if runs > 2 and columns in structure.splittable:  # few rows against many keys, as in decoding
+        for count in (filling, runs) if is_better and rows.size > _FEW_ROWS else (runs,):
             yield split_plan(
-                kernel, columns, -(-schedule.count(columns) // runs) * schedule.block(columns), schedule, target
+                kernel, columns, -(-schedule.count(columns) // count) * schedule.block(columns), schedule, target
             )
-        else:
-            yield Plan((Stage(kernel, schedule),))
+
+
+def _seconds(kernel: Kernel, schedule: Schedule, runs: int, target: GpuTarget) -> float:
+    """With each row's columns split into `runs`. A lone CTA leaves half of its multiprocessor waiting."""
+    busy = (cost.roofline_seconds(kernel, target) - target.launch_seconds) / _EFFICIENCY
+    each = schedule.ctas * runs / target.units
+    share = min(each, 1) * min(max(each, 1) + 1, _FULL_UNIT + 1) / (_FULL_UNIT + 1)
+    if runs == 1:
+        return busy * (_LIVE_BLOCKS if _is_masked(kernel) else 1) / share
+    partials = 4 * runs * sum(points(store.axes) for store in kernel.stores)
+    return busy / share + 2 * target.launch_seconds + 2 * partials / target.bytes_per_second
 
 
 def _score_axes(kernel: Kernel) -> tuple[Var, Var]:

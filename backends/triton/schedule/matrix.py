@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 from hlo.backends.triton import cost
@@ -62,6 +63,7 @@ _TILES = (
     Tile(16, 64, 128, 8),
     Tile(16, 16, 64, 4),
 )
+_TYPICAL_TILES = (_TILES[0], _TILES[3], _TILES[6], _TILES[7], _TILES[14], _TILES[-1])
 _WIDEST_ROW = 256  # a longer axis that is reduced after the product is spread over CTAs
 _ACCUMULATOR_BYTES_PER_WARP = 16384  # half of its registers
 _SPARE_BYTES_PER_WARP = 8192  # of registers, beside the accumulators
@@ -85,7 +87,7 @@ class _Option(NamedTuple):
 
 
 def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
-    if not kernel.dots or batch_sums.applies(kernel) or attention.is_chained(kernel):
+    if not _applies(kernel):
         return
     products = [_Product(kernel, target)]
     products += _swapped(products[0])
@@ -94,6 +96,21 @@ def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
     for option in _varied(options):
         yield Offer(option.seconds, option.product.plan(option))
     yield Offer(math.inf, products[0].plan(products[0].last_resort()))
+
+
+def rough_seconds(kernel: Kernel, target: GpuTarget, enough: float) -> float | None:
+    """About the best offer's estimate, from a small part of the search, which stops at one of `enough` seconds."""
+    least = math.inf
+    products = [_Product(kernel, target)] if _applies(kernel) else []
+    for product in chain(products, *map(_repacked, products)):
+        for option in chain.from_iterable(map(product.options, _TYPICAL_TILES)):
+            if (least := min(least, option.seconds)) <= enough:
+                return least
+    return least if math.isfinite(least) else None
+
+
+def _applies(kernel: Kernel) -> bool:
+    return bool(kernel.dots) and not batch_sums.applies(kernel) and not attention.is_chained(kernel)
 
 
 def _swapped(product: _Product) -> list[_Product]:
@@ -109,7 +126,7 @@ def _swapped(product: _Product) -> list[_Product]:
 def _repacked(product: _Product) -> Iterator[_Product]:
     """The same work after operands that the matrix units read slowly are copied into a better layout."""
     while True:
-        slow = [side for side in product.sides if product.read_cost(side) > 1 and _is_compact(side)]
+        slow = [side for side in product.sides if product.read_costs[side] > 1 and _is_compact(side)]
         if is_tf32(product.main):  # the copy is rounded, which would not do for any other use
             slow = [side for side in slow if only_feeds_tf32(product.kernel, side)]
         if not slow or len(product.preparation) == _MOST_REPACKED:
@@ -166,6 +183,8 @@ class _Product:
         self.epilogue_ops = sum(min(OPS[node.opcode].flops, 8) for node in after if isinstance(node, Compute))
         self.epilogue_accesses = [node for node in after if isinstance(node, (Load, Store))]
         self.costly_ops = sum(is_costly(x) and not x.attribute("approximate") for x in after if isinstance(x, Compute))
+        self.read_costs = {side: self._read_cost(side) for side in self.sides}
+        self.runs_along = {load: {axis: contiguous_run(load, axis) for axis in load.axes} for load in self.loads}
         self.memory_seconds = sum(map(traffic, kernel.accesses)) / self.target.bytes_per_second
 
     def plan(self, option: _Option) -> Plan:
@@ -184,12 +203,12 @@ class _Product:
         return _Option(math.inf, Schedule(self._blocks(Tile(16, 16, 64, 8)), self.structure.parallel, 8), 1, self)
 
     def options(self, tile: Tile) -> Iterator[_Option]:
-        transposed = tuple(x for x in self.sides if isinstance(x, Load) and self.read_cost(x) == _THROUGH_REGISTERS)
+        transposed = tuple(x for x in self.sides if isinstance(x, Load) and self.read_costs[x] == _THROUGH_REGISTERS)
         base = Schedule(self._blocks(tile), self.structure.parallel, tile.warps, in_registers=transposed)
         base = replace(base, group=self._group(base))
         if self._accumulator_bytes(base) > tile.warps * _ACCUMULATOR_BYTES_PER_WARP // self._register_cost():
             return
-        is_plain = self.main.left.dtype.bits == 16 and all(self.read_cost(side) == 1 for side in self.sides)
+        is_plain = self.main.left.dtype.bits == 16 and all(self.read_costs[side] == 1 for side in self.sides)
         if tile.columns < 16 and not (is_plain and all(self._waste(load, base) == 1 for load in self.loads)):
             return
         copying = sum(
@@ -202,7 +221,7 @@ class _Product:
             for schedule, together in self._styles(base, runs):
                 yield _Option(copying + self._seconds(schedule, runs, together), schedule, runs, self)
 
-    def read_cost(self, side: Node) -> float:
+    def _read_cost(self, side: Node) -> float:
         """How much slower a large product runs for how this operand reaches the matrix units."""
         # Without the copy engine, which has no guards, a TF32 operand is rounded in registers.
         is_mapped = all(isinstance(other, Load) and not other.guard for other in self.sides)
@@ -279,7 +298,7 @@ class _Product:
         """Schedules for one tile, each with the number of its CTAs that a multiprocessor holds at once."""
         stage = sum(_elements(load, base) * load.dtype.itemsize for load in self.loads)
         # An operand that is computed, or that the matrix units need in another order, is staged once more.
-        staged = sum(_elements(side, base) * side.dtype.itemsize for side in self.sides if self.read_cost(side) > 1)
+        staged = sum(_elements(side, base) * side.dtype.itemsize for side in self.sides if self.read_costs[side] > 1)
         staged *= 2 if self.main.precision in ("tf32x3", "bf16x3", "bf16x6") else 1
         if is_f8(self.main) and not self.target.has_f8:  # both sides are widened to f16
             staged += sum(2 * _elements(side, base) for side in self.sides)
@@ -316,7 +335,7 @@ class _Product:
 
     def _waste(self, load: Load, schedule: Schedule) -> float:
         """How much longer a tile takes to read if its rows are shorter than a cache line."""
-        run = max(min(contiguous_run(load, axis), schedule.block(axis)) for axis in load.axes) * load.dtype.itemsize
+        run = max(min(run, schedule.block(axis)) for axis, run in self.runs_along[load].items()) * load.dtype.itemsize
         return 1.0 if run >= LINE_BYTES else 1.35 if run >= LINE_BYTES // 2 else 1.6
 
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
@@ -328,7 +347,7 @@ class _Product:
         loaded = sum(
             _elements(load, schedule) * load.dtype.itemsize * self._waste(load, schedule) for load in self.loads
         )
-        flops *= math.prod(map(self.read_cost, self.main.inputs))
+        flops *= math.prod(self.read_costs[side] for side in self.main.inputs)
         flops *= 16 if tile < 128 * schedule.num_warps else 1  # warps that have no tile of their own repeat the work
         memory = self.memory_seconds * self._waste(max(self.loads, key=traffic), schedule) if self.loads else 0
         trip = max(

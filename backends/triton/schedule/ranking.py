@@ -4,28 +4,67 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from operator import attrgetter
 
+from hlo.backends.triton import cost
+from hlo.backends.triton.loop_cost import trip_cycles
 from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, pointwise, vector
 from hlo.backends.triton.schedule.plan import Offer, Plan
-from hlo.backends.triton.targets import GpuTarget
-from hlo.kernel.ir import Kernel
+from hlo.backends.triton.targets import GpuTarget, as_gpu
+from hlo.kernel.analysis.structure import work
+from hlo.kernel.ir import Kernel, Load, Refusal
 from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window
+from hlo.kernel.transform.renumbering import in_memory_order
 from hlo.kernel.transform.rewrites import without_dots
+from hlo.passes.target import CostModel, Target
 
 # Gives its offers, the likeliest first, or none if it does not serve the kernel.
 Family = Callable[[Kernel, GpuTarget], Iterable[Offer]]
 
-FAMILIES: tuple[Family, ...] = (batch_sums.offers, matrix.offers, attention.offers, vector.offers, plain.offers)
-
 _SECONDS = attrgetter("seconds")
+_SUMS_SLOWDOWN = 2  # against the cost model, of a product that threads work out by themselves
+_MODELS_DIFFER = 1.4  # by up to this, without either being wrong; and layouts are yet to be chosen
+_WORTH_ASKING = 4  # launches; asking the schedules about a shorter kernel gains too little for the time that it takes
+
+
+def _offers_without_matrix_units(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
+    """Tiny products would mostly multiply a tile's padding."""
+    arithmetic = _SUMS_SLOWDOWN * sum(map(work, kernel.dots)) / target.ops_per_second
+    if kernel.dots and arithmetic < cost.roofline_seconds(kernel, target) - target.launch_seconds:
+        sums = in_memory_order(without_dots(kernel))
+        with suppress(Refusal):
+            seconds = _SUMS_SLOWDOWN * cost.seconds(sums, target)
+            yield from (Offer(seconds, plan) for plan in plain.plans(sums, target))
+
+
+FAMILIES: tuple[Family, ...] = (
+    *(batch_sums.offers, matrix.offers, attention.offers, vector.offers, plain.offers),
+    _offers_without_matrix_units,
+)
+
+
+def kernel_seconds(kernel: Kernel, target: Target) -> float:
+    """For fusion. What surrounds a product can force poor tiles on it, which only the schedules know."""
+    gpu = as_gpu(target)
+    seconds = cost.seconds(kernel, gpu)
+    is_bare = len(kernel.axis_ops) == 1 and all(isinstance(side, Load) for dot in kernel.dots for side in dot.inputs)
+    if not kernel.dots or is_bare or seconds < _WORTH_ASKING * gpu.launch_seconds:
+        return seconds
+    tiled = matrix.rough_seconds(kernel, gpu, enough=_MODELS_DIFFER * seconds) or 0
+    if tiled <= _MODELS_DIFFER * seconds:
+        return seconds
+    untiled = (offer.seconds for offer in islice(_offers_without_matrix_units(kernel, gpu), 1))
+    return max(seconds, min([tiled, *untiled]) / _MODELS_DIFFER)
+
+
+COST_MODEL = CostModel(kernel_seconds, trip_cycles)
 
 
 def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
     """Ways to run the kernel, the likeliest first."""
-    forms = _forms(kernel, strict)
-    by_form = [_ranked([filter(_tiles_dots, family(form, target)) for family in FAMILIES]) for form in forms]
+    by_form = [_offers(form, target) for form in _forms(kernel, strict)]
     # The first form was chosen for what the estimates do not see: how its loads and stores fall on memory.
     offers = chain(*(islice(offers, 1) for offers in by_form), *by_form)
     first = next(offers, None)
@@ -34,8 +73,9 @@ def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
     return (offer.plan for offer in chain([first], offers))
 
 
-def _ranked(families: list[Iterator[Offer]]) -> Iterator[Offer]:
+def _offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
     """Each family's best comes before any runner-up, as estimates err more between families than within one."""
+    families = [filter(_tiles_dots, family(kernel, target)) for family in FAMILIES]
     best = sorted((offer for offers in families for offer in islice(offers, 1)), key=_SECONDS)
     yield from best
     yield from heapq.merge(*families, key=_SECONDS)
@@ -43,6 +83,7 @@ def _ranked(families: list[Iterator[Offer]]) -> Iterator[Offer]:
 
 def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
     """The kernel as it is, and jammed if that shares loads, the likelier first."""
+    kernel = in_memory_order(kernel) if kernel.axis_ops and not kernel.dots else kernel
     wider = kernel if kernel.dots else jammed(jammed_window(kernel, contract=not strict))
     if wider is kernel:
         return (kernel,)
