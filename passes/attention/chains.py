@@ -13,19 +13,17 @@ from hlo.indexing import Var, delinearize
 from hlo.ir import Computation, Instruction
 from hlo.kernel.ir import Refusal
 from hlo.kernel.lower.products import contracted_dims, dot_dims, free_size
+from hlo.passes.attention.cost import Proposal
 from hlo.passes.attention.region import Scores, is_compared_with_itself, is_sum, spread, unmoved
-
-_FEWEST_SCORES = 1 << 20  # fewer stay in the L2 cache
-_WIDEST = 128  # of the products; past that they outlast the memory traffic that is saved
-_NARROWEST = 16  # the matrix units pad to this
-_LENGTH_FOR_ONE_PASS = 4  # both sides of the scores, as a multiple of the products' width
-_LENGTH_TO_RECOMPUTE = 8
+from hlo.passes.target import Target
 
 
-def find(dot: Instruction) -> Scores | None:
+def find(dot: Instruction, target: Target) -> Scores | None:
     """The scores that start at `dot`, if none of them need reach memory and that is a gain."""
     length = min(free_size(dot, 0), free_size(dot, 1))
-    if dot.shape.size < _FEWEST_SCORES or not _is_narrow(math.prod(contracted_dims(dot)), length, _LENGTH_FOR_ONE_PASS):
+    sizes = dot.shape.size, free_size(dot, 0), free_size(dot, 1), dot.operands[0].dtype.itemsize
+    at_best = Proposal(*sizes, depths=(math.prod(contracted_dims(dot)),), widths=(1,))
+    if not at_best.is_faster(target):
         return None
     try:
         scores = scores_of(dot)
@@ -47,12 +45,9 @@ def find(dot: Instruction) -> Scores | None:
     # A recomputed score may be a last bit above its row's maximum, which only an exponential shrugs off.
     if not (has_exponential_total(scores) or all(is_sum(op) for op in consumers if op.opcode == "reduce")):
         return None
-    widths = [math.prod(contracted_dims(op)) for op in sources]
-    widths += [free_size(op, 1 - (scores.side(op) or 0)) for op in sums]
-    ratio = _LENGTH_FOR_ONE_PASS if len(sums) == 1 else _LENGTH_TO_RECOMPUTE
     has_tiles = all(min(free_size(op, 0), free_size(op, 1)) >= length for op in sources)
     has_tiles = has_tiles and all(map(scores.takes_whole_matrices, sums))
-    return scores if has_tiles and _is_narrow(max(widths), length, ratio) else None
+    return scores if has_tiles and Proposal.of(scores).is_faster(target) else None
 
 
 def scores_of(dot: Instruction) -> Scores:
@@ -78,12 +73,3 @@ def has_exponential_total(scores: Scores) -> bool:
     """Whether it is a softmax after all, with no shift or with another than the maximum."""
     terms = (unmoved(op.operands[0]) for op in scores.consumers() if op.opcode == "reduce" and is_sum(op))
     return any((term.operands[0] if term.opcode == "convert" else term).opcode == "exponential" for term in terms)
-
-
-def is_worth_recomputing(scores: int, width: int, length: int) -> bool:
-    """Whether scores that several products read are fused. `length` is the shorter of their two sides."""
-    return scores >= _FEWEST_SCORES and _is_narrow(width, length, _LENGTH_TO_RECOMPUTE)
-
-
-def _is_narrow(width: int, length: int, ratio: int) -> bool:
-    return width <= _WIDEST and ratio * max(width, _NARROWEST) <= length

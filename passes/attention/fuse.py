@@ -15,6 +15,7 @@ from hlo.kernel.lower.region import Region
 from hlo.kernel.lower.views import STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.attention import chains, region, shift, softmax
+from hlo.passes.attention.cost import Proposal
 from hlo.passes.attention.region import MOVES, Scores
 from hlo.passes.attention.softmax import Softmax
 from hlo.passes.attention.sums import ScoreSums, Sum
@@ -52,7 +53,7 @@ def fuse_attention(module: Module, options: Options) -> bool:
                 attention.fuse_softmax(scores)
                 changed = True
         for dot in dots if options.target.has_matrix_units and not options.strict else ():
-            chain = chains.find(dot) if dot in computation.instructions else None
+            chain = chains.find(dot, options.target) if dot in computation.instructions else None
             if chain and options.allows("attention", dot):
                 attention.fuse_chain(dot, chain)
                 changed = True
@@ -66,7 +67,7 @@ def _fusible_scores(computation: Computation, row_max: Instruction, options: Opt
     scores = softmax.find(row_max, weight) if weight else None
     if scores and options.strict:
         raise Refusal("strict numerics allow no online softmax")
-    if not (weight and scores and options.allows("attention", row_max)):
+    if not (weight and scores and _is_worthwhile(scores, options) and options.allows("attention", row_max)):
         return None
     if shift.drop_shift_gradient(computation, scores):
         scores = softmax.find(row_max, weight)
@@ -75,6 +76,16 @@ def _fusible_scores(computation: Computation, row_max: Instruction, options: Opt
     if scores and region.is_compared_with_itself(scores):
         raise Refusal("it compares its scores with a value taken from them, which recomputed ones might just miss")
     return scores
+
+
+def _is_worthwhile(scores: Softmax, options: Options) -> bool:
+    """Only attention's refusal is reported: nobody expects a classifier to be fused."""
+    is_attention = softmax.is_divided(scores)
+    if Proposal.of(scores).suits_softmax(options.target, is_attention=is_attention):
+        return True
+    if is_attention:
+        raise Refusal("its heads are so wide that its scores are cheaper to store than to recompute")
+    return False
 
 
 class _Attention:

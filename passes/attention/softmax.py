@@ -1,4 +1,4 @@
-"""Finds a softmax whose scores come from a product, and says whether they are worth keeping out of memory."""
+"""Finds a softmax whose scores come from a product."""
 
 from __future__ import annotations
 
@@ -10,15 +10,11 @@ from hlo.dtypes import F64
 from hlo.indexing import Var, delinearize
 from hlo.ir import Instruction, post_order
 from hlo.kernel.ir import Refusal
-from hlo.kernel.lower.products import contracted_dims, free_size
+from hlo.kernel.lower.products import contracted_dims
 from hlo.kernel.lower.reductions import reduced_dims, reduced_operand_index, simple_combiner
-from hlo.passes.attention.region import FEW_ROWS, MOVES, Scores, paths_from_dots, source_of, spread
+from hlo.passes.attention.region import MOVES, Scores, paths_from_dots, source_of, spread
 
-_WIDEST_HEAD = 512
-_WIDEST_TILE = 256
-# How many scores of wider heads are stored. With fewer a launch matters more, and with more, memory.
-_BETTER_STORED = range(1 << 20, 1 << 28)
-_WIDEST_WITHOUT_DIVISION = 128
+_WIDEST_HEAD = 512  # that a schedule serves
 
 
 @dataclass(kw_only=True)
@@ -57,22 +53,18 @@ def find(row_max: Instruction, weight: Instruction) -> Softmax | None:
     spread(scores, logits, reduced_operand_index(row_max, rows, columns))
     if not scores.has_tiles():
         return None
-    depth = max(math.prod(contracted_dims(op)) for op in scores.index if op.opcode == "dot")
-    is_widened = marks.APPROXIMATE.is_on(weight)  # which turns divisions into products
-    if depth > _WIDEST_WITHOUT_DIVISION and not (is_widened or any(op.opcode == "divide" for op in scores.index)):
-        return None  # a classifier's loss, whose logits are cheaper to store than to compute three times
-    if depth > _WIDEST_HEAD:
-        raise Refusal(
-            f"its heads are wider than {_WIDEST_HEAD}, so that its scores are cheaper to store than to recompute"
-        )
-    rows_each = min(free_size(op, 0) * free_size(op, 1) // keys for op in scores.index if op.opcode == "dot")
-    if depth > _WIDEST_TILE and rows_each > FEW_ROWS and logits.shape.size in _BETTER_STORED:
-        raise Refusal(
-            f"its heads are wider than {_WIDEST_TILE}, so that each run of features would recompute the scores"
-        )
+    if any(math.prod(contracted_dims(op)) > _WIDEST_HEAD for op in scores.index if op.opcode == "dot"):
+        if not is_divided(scores):
+            return None
+        raise Refusal(f"its heads are wider than {_WIDEST_HEAD}")
     if any(op.dtype is F64 or op.dtype.is_complex for op in scores.index):
         raise Refusal("its scores are wider than f32")
     shifted = weight.operands[0] if weight.operands[0].opcode == "subtract" else weight.operands[0].operands[0]
     if source_of(scores, shifted.operands[1], scores.index[shifted]) != (row_max, rows):
         raise Refusal("its maximum is subtracted along other dimensions than it was taken along")
     return scores
+
+
+def is_divided(scores: Softmax) -> bool:
+    """By its total, unlike a classifier's loss. Widening marks the weight, and turns divisions into products."""
+    return marks.APPROXIMATE.is_on(scores.weight) or any(op.opcode == "divide" for op in scores.index)

@@ -8,7 +8,7 @@ import pytest
 import hlo
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
-from hlo.passes.attention import chains
+from hlo.passes.attention import cost
 from tests.attention.programs import F32, normal, qkv, scored, with_gradient
 from tests.attention.test_attention import exact
 from tests.options import for_h100
@@ -70,7 +70,7 @@ STORED = {
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
-    monkeypatch.setattr(chains, "_FEWEST_SCORES", 0)
+    monkeypatch.setattr(cost, "_LEAST_GAIN", 0)
 
 
 def stores_scores(fn, args, **options):

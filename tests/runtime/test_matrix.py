@@ -5,6 +5,7 @@ import itertools
 import re
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -310,3 +311,28 @@ def test_a_product_is_stored_along_a_dimension_that_its_tiles_run_along():
     pipeline.optimize(module, for_h100())
     kernel = lower_fusion(next(op for op in module.entry.post_order() if op.opcode == "fusion"))
     assert all(any(contiguous_run(store, axis) > 1 for axis in store.axes) for store in kernel.stores)
+
+
+def _first_kernels(fn, *shapes):
+    text = trace_to_hlo(fn, *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
+    return compile_module(hlo.parse(text), "triton-interpreter").program.codes
+
+
+def test_a_batch_of_tiny_products_is_not_padded_to_tiles():
+    (code,) = _first_kernels(lambda a, b: jnp.einsum("bik,bjk->bij", a, b), (50_000, 5, 32), (50_000, 3, 32))
+    assert "tl.dot" not in code.source
+
+
+def test_a_product_is_not_fused_with_sums_that_would_force_poor_tiles_on_it():
+    def fn(x, w):
+        centred = x - x.mean(1, keepdims=True)
+        y = centred @ w
+        return centred, y, centred.sum(0), y.sum(0)
+
+    products = [code for code in _first_kernels(fn, (1 << 17, 128), (128, 128)) if "tl.dot" in code.source]
+    assert [code.grid <= 2048 for code in products] == [True]
+
+
+def test_chained_products_with_few_rows_still_fill_the_machine():
+    codes = _first_kernels(lambda w, x: jax.nn.softplus(w @ x.T) @ x, (4096, 25), (1000, 25))
+    assert [code.grid >= H100.units for code in codes if "tl.dot" in code.source] == [True]

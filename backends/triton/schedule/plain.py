@@ -61,6 +61,8 @@ def plans(kernel: Kernel, target: GpuTarget, *, packed: bool = False) -> Iterato
     """Ways to run a kernel that has no dot, the likeliest first. A packed one is one launch with four warps."""
     if not kernel.axis_ops:
         yield Plan((pointwise.stage(kernel, target, kernel.axes),))
+        if sum(map(traffic, kernel.accesses)) >= _WORTH_TUNING:
+            yield from (Plan((stage,)) for stage in pointwise.other_stages(kernel, target))
         return
     if not packed and (factored := _as_outer_product(kernel)):
         yield next(_reductions(factored, target, packed=False))

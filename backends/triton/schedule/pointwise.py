@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 from hlo.backends.triton.schedule.plan import Schedule, Stage, Tiler, ceil_power, fast_axes, floor_power, large_accesses
 from hlo.backends.triton.targets import GpuTarget
@@ -34,8 +35,21 @@ def has_short_sums(kernel: Kernel, structure: Structure) -> bool:
     return is_short and results >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
 
 
-def stage(kernel: Kernel, target: GpuTarget, grid: tuple[Var, ...]) -> Stage:
-    """Tiles the axes of `grid`. Any other is looped over, one step at a time."""
+def other_stages(kernel: Kernel, target: GpuTarget) -> Iterator[Stage]:
+    """For tuning an elementwise kernel that is more than a plain stream: longer runs, and fewer values to a thread."""
+    if len(kernel.axes) > 1 or not is_light(kernel):
+        yield stage(kernel, target, kernel.axes, long_runs=True)
+        yield stage(kernel, target, kernel.axes, scale=1 / 4)
+        yield stage(kernel, target, kernel.axes, scale=2, long_runs=True)
+
+
+def stage(
+    kernel: Kernel, target: GpuTarget, grid: tuple[Var, ...], *, scale: float = 1, long_runs: bool = False
+) -> Stage:
+    """Tiles the axes of `grid`. Any other is looped over, one step at a time.
+
+    `scale` is on the usual tile. With `long_runs` it follows memory as far as it can, though threads then stand idle.
+    """
     if len(kernel.axes) == 1 and (sizes := _inner_dims(kernel)):
         kernel, _ = cut(kernel, kernel.axes[0], sizes)
         grid = kernel.axes
@@ -45,7 +59,7 @@ def stage(kernel: Kernel, target: GpuTarget, grid: tuple[Var, ...]) -> Stage:
     full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
     crowding = len(kernel.stores) / _STORES_AT_FULL_TILE, len(kernel.accesses) / _ACCESSES_AT_FULL_TILE
     full //= ceil_power(math.ceil(max(crowding)))
-    budget = max(min(floor_power(points(grid) / target.units), full), 128)
+    budget = max(min(floor_power(points(grid) / target.units), floor_power(scale * full)), 128)
     tiler = Tiler(kernel, budget)
     if len(fast) > 1:
         narrow, wide = sorted(fast, key=lambda axis: axis.size)
@@ -56,7 +70,7 @@ def stage(kernel: Kernel, target: GpuTarget, grid: tuple[Var, ...]) -> Stage:
         tiler.fill(fast[0], 128 // large_accesses(kernel)[0].dtype.itemsize)
         grid = (fast[0], *(axis for axis in grid if axis != fast[0]))
     elif fast:
-        tiler.fill(fast[0], _snug(fast[0].size, budget))
+        tiler.fill(fast[0], budget if long_runs else _snug(fast[0].size, budget))
     for axis in reversed(grid):
         tiler.fill(axis)
     looped = [axis.size for axis in kernel.axes if axis not in grid]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hlo.backends.triton.targets import default_target
 from hlo.dtypes import PRED
 from hlo.evaluate import evaluate_instruction
 from hlo.frontends.torch.attention import attention, attention_backward, scale_of
@@ -21,7 +22,7 @@ from hlo.frontends.torch.rules.products import dot
 from hlo.frontends.torch.rules.random import random_words
 from hlo.frontends.torch.rules.table import Result, approximately, cast, expanded, math_type, rule, widened
 from hlo.ir import Computation, Instruction, post_order
-from hlo.passes.attention.chains import is_worth_recomputing
+from hlo.passes.attention.cost import Proposal
 from hlo.passes.expand.expression import Expr, where
 
 _LARGEST_KNOWN_MASK = 1 << 27  # elements; a larger one would take seconds to look at
@@ -173,8 +174,9 @@ def _forward(out: Result, *inputs: Any) -> list[Expr]:
 def _backward(out: Result, grad: Expr, result: Expr, shift: Expr, log_total: Expr, *inputs: Any) -> list[Expr | None]:
     op = _Attention(out, *inputs[:-1])
     grad = op.grouped(cast(grad, op.query.dtype))
-    width, length = max(op.query.dims[3], op.value.dims[3]), min(math.prod(op.rows[2:]), op.key.dims[2])
-    if out.on_gpu and is_worth_recomputing(math.prod(op.dims), width, length):
+    sizes = math.prod(op.dims), math.prod(op.rows[2:]), op.key.dims[2], op.query.dtype.itemsize
+    widths = op.query.dims[3], op.value.dims[3]
+    if out.on_gpu and Proposal(*sizes, widths, (*widths, widths[0]), ops=20).is_faster(default_target()):
         weights = _saved_weights(op, shift.reshape(op.rows), log_total.reshape(op.rows))
     else:
         weights, grad = _recomputed_weights(op), op.zeroed(grad)
