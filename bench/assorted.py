@@ -140,7 +140,7 @@ def ssim_grad(shrink: int) -> tuple[Any, ...]:
 
         ma, mb = mean(a), mean(b)
         spread = mean(a * a) - ma**2 + mean(b * b) - mb**2
-        return (
+        return jnp.asarray(
             (2 * ma * mb + 0.1) * (2 * (mean(a * b) - ma * mb) + 0.1) / (ma**2 + mb**2 + 0.1) / (spread + 0.1)
         ).mean()
 

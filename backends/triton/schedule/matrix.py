@@ -76,6 +76,8 @@ _MOST_CANDIDATES = 24
 # Fitted to bf16 products on an H100, from 16,384 x 512 x 512 to 8,192 x 50,304 x 768.
 _TRIP_SECONDS = 0.06e-6  # that the matrix units idle on each trip of a CTA that has its multiprocessor to itself
 _THROUGH_REGISTERS = 1.5  # how much longer a product takes if its A operand is computed or transposed there
+_COMPUTED_B = 1.7  # and if its B operand is, which must then go back into shared memory
+_RESTAGED = 2.0  # in TF32 that also stops the rest of a trip from overlapping (jraph_graphnet_f32)
 _POINTER_COST = 0.25  # the share of a trip that goes on addresses without the copy engine, if nothing overlaps it
 
 
@@ -184,6 +186,7 @@ class _Product:
         self.epilogue_accesses = [node for node in after if isinstance(node, (Load, Store))]
         self.costly_ops = sum(is_costly(x) and not x.attribute("approximate") for x in after if isinstance(x, Compute))
         self.read_costs = {side: self._read_cost(side) for side in self.sides}
+        self.restages_b = is_tf32(self.main) and any(self.read_costs[side] == _COMPUTED_B for side in self.sides)
         self.runs_along = {load: {axis: contiguous_run(load, axis) for axis in load.axes} for load in self.loads}
         self.memory_seconds = sum(map(traffic, kernel.accesses)) / self.target.bytes_per_second
 
@@ -226,7 +229,7 @@ class _Product:
         # Without the copy engine, which has no guards, a TF32 operand is rounded in registers.
         is_mapped = all(isinstance(other, Load) and not other.guard for other in self.sides)
         if not isinstance(side, Load) or (is_tf32(self.main) and not is_mapped and side.buffer.role != "scratch"):
-            return _THROUGH_REGISTERS if self.rows in side.axes else 1.7
+            return _THROUGH_REGISTERS if self.rows in side.axes else _COMPUTED_B
         size = side.dtype.itemsize
         along = [axis for axis in (self.depth, self.rows, self.columns) if contiguous_run(side, axis) > 1]
         steps = (side.address.offset, *(step for _, step in side.address.terms if abs(step) != 1))
@@ -355,6 +358,7 @@ class _Product:
             loaded / target.unit_bytes_per_second,
             target.load_seconds / (together * max(schedule.num_stages - 1, 1)),
         ) * (1 if schedule.tma else 1 + _POINTER_COST / together**2)
+        trip *= _RESTAGED if self.restages_b else 1
         ops, moved = 0 if runs > 1 else self.epilogue_ops, self._epilogue_bytes(runs)
         finish = tile * (ops * target.units / target.ops_per_second + moved / target.unit_bytes_per_second)
         finish *= 1.3 if schedule.num_warps * together < 8 else 1
