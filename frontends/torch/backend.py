@@ -24,11 +24,12 @@ _MODES = {"reduce-overhead": "default", "max-autotune-no-cudagraphs": "max-autot
 
 
 def settings_from(mode: str | None, options: Mapping[str, Any] | None) -> TorchSettings:
-    given = {"mode": mode or "default", **(options or {})}
+    given: dict[str, Any] = {"mode": mode or "default", **(options or {})}
     names = [field.name for field in dataclasses.fields(TorchSettings)]
     if unknown := [name for name in given if name not in names]:
         raise ArgumentError(f"the hlo back end has no option {unknown[0]!r}; its options are {', '.join(names)}")
-    return TorchSettings(**given | {"mode": _MODES.get(given["mode"], given["mode"])})
+    given["mode"] = _MODES.get(given["mode"], given["mode"])
+    return TorchSettings(**given)
 
 
 def compile_graph(

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch._inductor import inductor_prims
 
 from hlo.frontends.torch import randomness
 from hlo.frontends.torch.rules import RULES
+from hlo.frontends.torch.rules.table import Function
 
 aten = torch.ops.aten
 
@@ -37,8 +39,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     return {op: decomposition for op, decomposition in table.items() if op not in RULES}
 
 
-def _decomposes(*ops: Any) -> Callable[[Callable[..., Any]], None]:
-    return lambda decomposition: _OURS.update(dict.fromkeys(ops, decomposition))
+def _decomposes(*ops: Any) -> Callable[[Function], Function]:
+    def register(decomposition: Function) -> Function:
+        _OURS.update(dict.fromkeys(ops, decomposition))
+        return decomposition
+
+    return register
 
 
 def _foreach_decompositions() -> dict[Any, Callable[..., Any]]:
@@ -128,13 +134,27 @@ def _linspace(start: float, end: float, steps: int, **options: Any) -> Tensor:
     dtype = options.get("dtype") or torch.get_default_dtype()
     if not (dtype.is_floating_point or dtype.is_complex):
         start, end = int(start), int(end)
-    return torch._decomp.decomposition_table[aten.linspace.default](start, end, steps, **options)
+    return decomposition_table[aten.linspace.default](start, end, steps, **options)
 
 
 @_decomposes(aten.take.default)
 def _take(x: Tensor, index: Tensor) -> Any:
     """PyTorch's decomposition reads an index of no dimensions on the host."""
     return aten.index.Tensor(x.reshape(-1), [index]) if x.numel() else NotImplemented
+
+
+@_decomposes(inductor_prims.fma)
+def _multiply_add(x: Tensor, y: Tensor, addend: Tensor) -> Tensor:
+    """Dynamo writes this for `addcmul_` and its kin, whatever the back end."""
+    return x * y + addend
+
+
+@_decomposes(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(grad: Tensor, direction: Tensor, gain: Tensor, norms: Tensor, dim: int) -> Any:
+    others = [other for other in range(direction.dim()) if other != dim]
+    unit = direction / norms  # which are in f32 at least
+    along = (grad * unit).sum(others, keepdim=True) if others else grad * unit
+    return ((grad - unit * along) * (gain / norms)).to(direction.dtype).contiguous(), along.to(gain.dtype)
 
 
 @_decomposes(aten.fmax.default)
@@ -150,7 +170,7 @@ def _fmin(x: Tensor, y: Tensor) -> Tensor:
 @_decomposes(aten._embedding_bag_forward_only.default)
 def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> Any:
     """Only the first result is computed, as the others serve the backward pass."""
-    defaults = (False, 0, False, None, False, -1)
+    defaults: tuple[Any, ...] = (False, 0, False, None, False, -1)
     _, mode, _, weights, _has_end, padding = (*settings, *defaults[len(settings) :])
     stated = torch._meta_registrations.meta_embedding_bag_forward_only(table, indices, offsets, *settings)
     count, places = stated[0].shape[0], torch.arange(indices.shape[0], device=indices.device)

@@ -46,6 +46,8 @@ class CompiledGraph:
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._slots = {node: number for number, node in enumerate(placeholders)}
         self._unguarded = [] if is_guarded else self._static_tensors(placeholders)
+        updates = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+        self._updated = {self._slots.get(node.args[0]) for node in updates}
         self.steps = [self._step(graph, step, name, settings) for step in split(graph.graph, hosted)]
         outputs = graph.graph.output_node().args[0]
         literals = [output for output in outputs if not isinstance(output, fx.Node)]
@@ -78,9 +80,12 @@ class CompiledGraph:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         values = arguments + self._rest
         arguments.clear()
+        stand_ins = []
         for slot, held in self._unguarded:
-            if values[slot] is not None and values[slot].stride() != held.strides:
-                values[slot] = with_strides(values[slot], held)
+            if (given := values[slot]) is not None and given.stride() != held.strides:
+                values[slot] = with_strides(given, held)
+                stand_ins += [(given, values[slot])] if slot in self._updated else []
+        given = None  # so that it can be freed early
         for run, inputs, outputs, unsure, dead in self.steps:
             for slot, value in zip(outputs, run([values[slot] for slot in inputs])):
                 values[slot] = value
@@ -88,6 +93,8 @@ class CompiledGraph:
                 values[slot] = _as_traced(values[slot], held)
             for slot in dead:
                 values[slot] = None
+        for given, stand_in in stand_ins:
+            given.copy_(stand_in)
         return [values[slot] for slot in self._outputs]
 
 

@@ -54,7 +54,7 @@ def base_of(node: fx.Node) -> fx.Node:
 
 def is_static(node: fx.Node) -> bool:
     """Whether it gives only tensors, of known sizes and strides."""
-    leaves = tree_leaves(value_of(node))
+    leaves = (leaf for leaf in tree_leaves(value_of(node)) if leaf is not None)
     return all(isinstance(leaf, torch.Tensor) and not leaf._has_symbolic_sizes_strides for leaf in leaves)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -35,6 +35,11 @@ _logger = logging.getLogger("hlo")
 @dataclass(frozen=True)
 class TorchSettings(Settings):
     max_sizes: int = 8  # how many sets of sizes one graph is compiled for
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.max_sizes, int) or self.max_sizes < 1:
+            raise ArgumentError(f"max_sizes must be a whole number, and at least 1; got {self.max_sizes!r}")
 
 
 class RecompileWarning(UserWarning):
@@ -83,7 +88,7 @@ class Part:
         nodes = [node for node in graph.graph.nodes if node.op != "output"]
         self.is_static = all(map(is_static, nodes))
         self.computes = not all(node.op == "placeholder" or is_view(node) or is_size_arithmetic(node) for node in nodes)
-        self._calls: dict[Hashable, Callable[[Sequence[Any]], Sequence[Any]]] = {}
+        self.launches: dict[Hashable, Launch] = {}
         self._lock = threading.Lock()
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -91,12 +96,12 @@ class Part:
             _require_as_traced(arguments[number], node)
         switches = current_switches()
         key = switches if self.is_static else (switches, *map(_signature, arguments))
-        call = self._calls.get(key)
+        call = self.launches.get(key)
         if call is None:
-            if not self.is_static and (not self.computes or len(self._calls) >= self.settings.max_sizes):
+            if not self.is_static and (not self.computes or len(self.launches) >= self.settings.max_sizes):
                 return self.in_pytorch(arguments)
             with self._lock:
-                call = self._calls[key] = self._calls.get(key) or self._compile(arguments)
+                call = self.launches[key] = self.launches.get(key) or self._compile(arguments)
         return call(arguments)
 
     def in_pytorch(self, arguments: Sequence[Any]) -> Sequence[Any]:
@@ -115,7 +120,7 @@ class Part:
         aliases, module.aliases = () if settings.debug_nans else module.aliases, ()
         return Lowered(str(module), backend, options, aliases, interface)
 
-    def _compile(self, arguments: Sequence[Any]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    def _compile(self, arguments: Sequence[Any]) -> Launch:
         if not self.is_static:
             self._announce(arguments)
         lowered = self.lower(arguments)
@@ -132,7 +137,7 @@ class Part:
         nodes = zip(self.graph.graph.find_nodes(op="placeholder"), arguments)
         sizes = ", ".join(str(list(x.shape) if isinstance(x, Tensor) else x) for n, x in nodes if not is_static(n))
         _logger.info("compiling %s for the sizes %.200s", self.name, sizes)
-        if len(self._calls) + 1 == self.settings.max_sizes:
+        if len(self.launches) + 1 == self.settings.max_sizes:
             warnings.warn(
                 f"{self.name} has been compiled for {self.settings.max_sizes} sets of sizes, the last being "
                 f"{sizes:.200}; PyTorch runs any others uncompiled. Pad a changing shape, pass a changing number as a "

@@ -66,7 +66,7 @@ def _evaluated(recipe: _Recipe) -> _KnownMask:
         values[op] = evaluate_instruction(op, [values[operand] for operand in op.operands])
     mask = values[op]
     is_open, is_closed = (mask, ~mask) if op.dtype is PRED else (mask == 0, mask == -math.inf)
-    is_causal = np.where(np.tri(*mask.shape[2:], dtype=bool), is_open, is_closed).all()
+    is_causal = np.where(np.tri(mask.shape[2], mask.shape[3], dtype=np.bool_), is_open, is_closed).all()
     return _KnownMask(bool(is_open.all()), bool(is_causal), bool(is_closed.all(-1).any()))
 
 

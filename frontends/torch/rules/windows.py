@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -151,12 +151,13 @@ def _adaptive(rank: int, is_backward: bool, out: Result, x: Expr, *_: Any) -> Ex
 
 
 for _rank in (2, 3):
-    for _name, _lower in {
+    _rules: dict[str, Callable[..., Any]] = {
         "max_pool{}d_with_indices": partial(_max_pool, _rank),
         "max_pool{}d_with_indices_backward": partial(_max_pool_backward, _rank),
         "avg_pool{}d": partial(_average_pool, _rank),
         "avg_pool{}d_backward": partial(_average_pool_backward, _rank),
         "_adaptive_avg_pool{}d": partial(_adaptive, _rank, False),
         "_adaptive_avg_pool{}d_backward": partial(_adaptive, _rank, True),
-    }.items():
+    }
+    for _name, _lower in _rules.items():
         rule(getattr(aten, _name.format(_rank)).default)(_lower)
