@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -41,18 +40,9 @@ def save(path: str | os.PathLike[str], traced: Any, executable: Executable, back
     write_atomically(path, data)
 
 
-def load(path: str | os.PathLike[str], backend: str | None = None) -> Callable[..., Any]:
-    """The function in a file that `save` wrote. The file holds machine code, so load only one that you trust.
-
-    It is compiled again from its HLO only if it was made for another machine, release or `backend`.
-    """
-    try:
-        data = Path(path).read_bytes()
-        interface, constants = cache.unpack(serialize.read_interface(data))
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}") from None
-    except ArgumentError as error:
-        raise ArgumentError(f"{path}: {error}") from None
+def load(path: str | os.PathLike[str], data: bytes, backend: str | None) -> Callable[..., Any]:
+    """The function that `save` wrote, given the file's bytes."""
+    interface, constants = cache.unpack(serialize.read_interface(data))
     platform = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
     executable = from_bytes(data, backend_for(backend or interface["backend"], platform))
     shapes = executable.signature.parameters
