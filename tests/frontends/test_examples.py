@@ -19,6 +19,8 @@ def test_python_in_the_docs(page, tmp_path, monkeypatch):
     """The blocks of a page share their names. An excerpt that is not meant to run is fenced as `py`."""
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "__main__"}
+    if "\nimport torch\n" in text:
+        pytest.importorskip("torch")
     for block in _PYTHON_BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that an error gives the page's line
         exec(compile(padding + block[1], str(page), "exec"), names)
