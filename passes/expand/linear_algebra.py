@@ -83,9 +83,9 @@ def solve_unrolled(a: Expr, b: Expr, *, left: bool, lower: bool, transposed: boo
 
 def _as_lower(solve: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, left: bool, lower: bool, transposed: bool) -> Expr:
     """A system on the right is the transpose of one on the left, and an upper one is a lower one read backwards."""
-    turned, rows = transposed == left, a.rank - 2
-    a, b = a.swap(-1, -2) if turned else a, b if left else b.swap(-1, -2)
-    if lower != turned:
+    swapped, rows = transposed == left, a.rank - 2
+    a, b = a.swap(-1, -2) if swapped else a, b if left else b.swap(-1, -2)
+    if lower != swapped:
         x = solve(a, b)
     else:
         a, b = a.apply("reverse", dimensions=(rows, rows + 1)), b.apply("reverse", dimensions=(rows,))

@@ -21,7 +21,7 @@ from hlo.passes.simplify.structure import kernel_key
 from hlo.shape import Shape, row_major
 
 _SEEDS = 4  # how many classes of a group of views suggest layouts
-_TURNING = frozenset({"transpose", "gather", "scatter", "convolution", "dynamic-slice", "dynamic-update-slice"})
+_REORDERING = frozenset({"transpose", "gather", "scatter", "convolution", "dynamic-slice", "dynamic-update-slice"})
 
 
 def assign_layouts(module: Module, options: Options) -> bool:
@@ -212,16 +212,16 @@ def _undecide(group: Iterable[LayoutClass]) -> None:
 
 
 def _may_gain(array: LayoutClass) -> bool:
-    """A quick test that spares most kernels from being lowered: row-major suits those that turn nothing."""
+    """A quick test that spares most kernels from being lowered: row-major suits those that reorder nothing."""
     if len(significant(row_major(array.shape.rank), array.shape.dims)) < 2:
         return False
-    return is_misaligned(array.shape, -1) or any(map(_moves_data, array.views)) or any(map(_turns, array.kernels))
+    return is_misaligned(array.shape, -1) or any(map(_moves_data, array.views)) or any(map(_reorders, array.kernels))
 
 
-def _turns(use: KernelUse) -> bool:
+def _reorders(use: KernelUse) -> bool:
     if any(array.layout not in (None, row_major(array.shape.rank)) for array in use.arrays):
         return True
     inside = (
         use.instruction.attributes["calls"].instructions if use.instruction.opcode == "fusion" else [use.instruction]
     )
-    return any(i.opcode in _TURNING or i.attributes.get("lhs_batch_dims") for i in inside)
+    return any(i.opcode in _REORDERING or i.attributes.get("lhs_batch_dims") for i in inside)

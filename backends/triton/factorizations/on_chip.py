@@ -93,13 +93,13 @@ def _type_fields(dtype: DType, rows: int) -> dict[str, Any]:
 def _solve_fields(op: Instruction, rows: int, columns: int) -> dict[str, Any]:
     """A system on the right is the transpose of one on the left."""
     left = op.attributes["left_side"]
-    turned = (op.attributes["transpose_a"] != "NO_TRANSPOSE") == left
-    forwards = op.attributes["lower"] != turned
+    swapped = (op.attributes["transpose_a"] != "NO_TRANSPOSE") == left
+    forwards = op.attributes["lower"] != swapped
     return {
         "row_stride": columns if left else 1,
         "column_stride": 1 if left else rows,
-        "down": 1 if turned else rows,
-        "along": rows if turned else 1,
+        "down": 1 if swapped else rows,
+        "along": rows if swapped else 1,
         "k": "step" if forwards else f"{rows - 1} - step",
         "is_later": f"(row > k) & (row < {rows})" if forwards else "row < k",
         "unrolling": min(rows, _UNROLLED_LOADS),

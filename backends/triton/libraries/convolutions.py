@@ -25,7 +25,7 @@ _MOST_SPATIAL_DIMS = 3
 _FEWEST_FLOPS = 2**28  # below this, starting the library takes longer than it could save
 _WORKSPACE_BYTES = 16 << 20
 _PARTIAL_SUMS = 4  # of the gradient of the filters, for which the workspace has further room
-_CHOICES = {"default": 4, "max-autotune": 12}
+_CHOICES = {"default": 2, "max-autotune": 12}  # of its heuristics, best first
 
 _Placed = tuple[Kernel, dict[Ref, Ref]]  # a kernel, and where its arrays are that the fusion does not have
 

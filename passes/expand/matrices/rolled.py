@@ -116,7 +116,7 @@ def _rotation(step: Expr, diagonal: Expr, coupling: Expr) -> Rotation:
     return rotation(diagonal, _partners(diagonal, step), coupling, own < other)
 
 
-def _turned(a: Expr, step: Expr, turn: Rotation) -> Expr:
+def _rotated(a: Expr, step: Expr, turn: Rotation) -> Expr:
     return Rotation(*(x.repeat(-2, a.dims[-2]) for x in turn)).first(a, _partners(a, step))
 
 
@@ -156,9 +156,11 @@ def eigh(a: Expr, with_vectors: bool) -> Sequence[Expr]:
         is_pair = a.positions(-1).equals(_partners(a.positions(-2), number, -2))
         diagonal = _picked(_is_diagonal(a), real_part(a), -1)
         turn = _rotation(number, diagonal, _picked(is_pair, a, -1))
-        turned = _turned(conjugate(_turned(a, number, turn).swap(-1, -2)), number, turn)
+        rotated = _rotated(conjugate(_rotated(a, number, turn).swap(-1, -2)), number, turn)
         diagonal = (diagonal - turn.shift).convert(a.dtype).repeat(-1, a.dims[-1])
-        return where(_is_diagonal(a), diagonal, where(is_pair, 0, turned)), *(_turned(x, number, turn) for x in vectors)
+        return where(_is_diagonal(a), diagonal, where(is_pair, 0, rotated)), *(
+            _rotated(x, number, turn) for x in vectors
+        )
 
     def goes_on(a: Expr) -> Expr:
         return ~_is_diagonal(a) & (size_of(a) > _beside(_largest(a) * (epsilon / 4), a))
@@ -176,7 +178,7 @@ def orthogonalize(a: Expr, with_vectors: bool) -> Sequence[Expr]:
     def step(number: Expr, a: Expr, *vectors: Expr) -> Sequence[Expr]:
         coupling = (conjugate(a) * _partners(a, number)).reduce("add", 0, [-2])
         turn = _rotation(number, squared(a).reduce("add", 0, [-2]), coupling)
-        return [_turned(x, number, turn) for x in (a, *vectors)]
+        return [_rotated(x, number, turn) for x in (a, *vectors)]
 
     def goes_on(a: Expr) -> Expr:
         norms = squared(a).reduce("add", 0, [-2]).apply("sqrt")
