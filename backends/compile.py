@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from hlo.backends.diagnostics import Dump, is_dumping, saving_reproducer
 from hlo.backends.interface import Backend, KernelBackend, backend_named
 from hlo.backends.plan import make_program
 from hlo.backends.runtime import cache, serialize
+from hlo.backends.runtime.activity import Activity, compiling
 from hlo.backends.runtime.executable import Executable, Signature, Source
 from hlo.backends.runtime.launcher import has_gpu
 from hlo.backends.support import require_supported
@@ -47,20 +49,37 @@ def compile_in_place(
     require_supported(module, backend)
     options = options_for(backend, options or Options())
     dump = Dump(module, observer) if is_dumping() else None
-    executable = _compile(module, backend_named(backend), options, optimize, dump or observer)
+    with compiling(module.name) as activity:
+        watcher = _timing(activity, dump or observer)
+        executable = _compile(module, backend_named(backend), options, optimize, watcher, activity)
     if dump:
         dump.finish(executable.program)
     return executable
 
 
+def _timing(activity: Activity, observer: Observer | None) -> Observer:
+    passes = itertools.count(1)
+
+    def observe(name: str, seconds: float, changed: bool) -> None:
+        activity.lap(name)
+        activity.status = f"optimising, {next(passes)} passes done"
+        if observer:
+            observer(name, seconds, changed)
+
+    return observe
+
+
 def _compile(
-    module: Module, backend: Backend, options: Options, optimize: bool, observer: Observer | None
+    module: Module, backend: Backend, options: Options, optimize: bool, observer: Observer, activity: Activity
 ) -> Executable:
     signature, program = Signature.of(module), None
     if isinstance(backend, KernelBackend):
+        if activity.will_run:
+            backend.prepare(sum(len(each.instructions) for each in module.computations()), options.target)
         # Kernels need expansion, layouts and buffers in any case. With no fuel, the passes do nothing else.
         pipeline.optimize(module, options if optimize else replace(options, fuel=Fuel(0)), observer)
-        program = make_program(module, backend, options)
+        with activity.phase("assigning buffers"):
+            program = make_program(module, backend, options)
     elif optimize:
         pipeline.run_stages(module, options, observer, last=backend.last_stage)
     for refused in options.context.refusals:
@@ -79,15 +98,21 @@ def compile_text(
     options = options_for(backend, options or Options())
     source, settings = Source(text, aliases), (backend, repr(options), _machine(backend), repr(aliases))
     name = cache.key(serialize.release(), *settings, without_locations(text))
-    stored = cache.read("executable", name) if options.fuel is None and not is_dumping() else None
-    if stored and (restored := serialize.restore(stored, options)):
-        return restored if restored.source == source else _relocated(restored, source)
-    module = source.module()
-    with saving_reproducer(source.module, backend, options):
-        executable = compile_in_place(module, backend, options)
-    executable.source = source
-    if options.fuel is None:
-        cache.write("executable", name, serialize.to_bytes(executable, machine_code=False))
+    with compiling() as activity:
+        activity.lap("lowering to HLO")
+        stored = cache.read("executable", name) if options.fuel is None and not is_dumping() else None
+        restored = serialize.restore(stored, options) if stored else None
+        activity.lap("disk cache")
+        if restored:
+            return restored if restored.source == source else _relocated(restored, source)
+        module = source.module()
+        activity.lap("parsing")
+        with saving_reproducer(source.module, backend, options):
+            executable = compile_in_place(module, backend, options)
+        executable.source = source
+        if options.fuel is None:
+            cache.write("executable", name, serialize.to_bytes(executable, machine_code=False))
+            activity.lap("disk cache")
     return executable
 
 

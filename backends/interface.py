@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.program import FusionCode, Place, Program, While
 from hlo.errors import ArgumentError
 from hlo.evaluate import Array
@@ -54,12 +55,14 @@ class ModuleBackend(_Backend):
 class KernelBackend(_Backend):
     """Generates kernels, and shares fusion, layouts and buffer assignment with the others that do."""
 
+    # Starts whatever can be made ready while the passes run, for a module of this many instructions.
+    prepare: Callable[[int, Target], None] = lambda instructions, target: None
     # The code of each distinct fusion, given how many times each runs.
     generate: Callable[[Mapping[Instruction, int], Options], Codes]
     # Once those have been timed, what should change.
     revise: Callable[[Mapping[Instruction, int], Options], Revision] = lambda uses, options: Revision({}, {})
     # Where the disk cache keeps the program's machine code. The flag asks for that to be built now.
-    build: Callable[[Program, Target, bool], list[CacheEntry]] = _nothing_to_build
+    build: Callable[[Program, Target, bool], Iterable[CacheEntry]] = _nothing_to_build
     # Its arrays are flat, with their elements in the order of their layouts.
     load: Callable[[Program], Runner]
     # For one that the native launcher runs: the platform, and how to hand it a program for a device.
@@ -113,7 +116,8 @@ def load_native(backend: str, program: Program, device: int = 0) -> LoadedProgra
     found = kernel_backend(backend)
     if found.load_native is None:
         raise ArgumentError(f"the {backend} back end has no native code")
-    return found.load_native(program, device)
+    with compiling() as activity, activity.phase("loading"):
+        return found.load_native(program, device)
 
 
 def platform_of(backend: str) -> str | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from hlo.alignment import ALIGNMENT
 from hlo.backends.interface import Codes, KernelBackend
+from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.executable import Executable, Signature, to_physical
 from hlo.backends.runtime.program import Conditional, FusionCode, Launch, Program, Ref, Step, While, launches
 from hlo.dtypes import PRED
@@ -36,7 +37,8 @@ _AFTER_SPLITTING = ("copy-insertion", "complex-copy-expander", "fusion-wrapper",
 
 def make_program(module: Module, backend: KernelBackend, options: Options) -> Program:
     """Changes the module to match the program: its order and names, and the fusions that measuring undid."""
-    codes = generate_code(module, backend, options)
+    with compiling() as activity, activity.phase("generating kernels"):
+        codes = generate_code(module, backend, options)
     _name_uniquely(module)
     reschedule(module, _scratch_bytes(codes), options.context)
     assignment = assign_buffers(module, _scratch_bytes(codes), options.context)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from bench.trial import JAX, OURS, Row
+from hlo.backends.runtime.activity import CompileTime
 
 _KERNELS_SHOWN = 25
 _COLUMNS = {
@@ -61,7 +62,7 @@ def render(row: Row) -> str:
         notes.insert(0, "INACCURATE")
     elif _misses_target(row):
         notes.insert(0, "below target")
-    return "\n".join([f"{_line(cells)}  {', '.join(notes)}".rstrip(), *_profile(row)])
+    return "\n".join([f"{_line(cells)}  {', '.join(notes)}".rstrip(), *_phases(row), *_profile(row)])
 
 
 def _misses_target(row: Row) -> bool:
@@ -70,6 +71,11 @@ def _misses_target(row: Row) -> bool:
 
 def _is_slow_to_compile(row: Row) -> bool:
     return row.compile_limit is not None and row.compile_seconds[OURS] > row.compile_limit
+
+
+def _phases(row: Row) -> list[str]:
+    is_wanted = row.device_us is not None or row.hosted or _is_slow_to_compile(row)
+    return [f"    first call: {CompileTime(row.phases, row.slowest_builds)}"] if is_wanted else []
 
 
 def _profile(row: Row) -> list[str]:

@@ -1,8 +1,10 @@
 """One workload, measured in two steps: `prepare` compiles, and `measure` needs the machine to itself."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from bench import accuracy, extra, suite, workloads
 from bench.estimates import estimate_us
 from bench.timing import SLOW_SECONDS, Contender, microseconds
 from hlo import hlo_jit
+from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.program import launches
 from hlo.frontends.report.analysis import Analysis
 
@@ -46,6 +49,8 @@ class Row:
     accurate: bool | None = None
     compile_seconds: dict[str, float] = field(default_factory=dict)  # of the first call, with tracing
     compile_limit: float | None = None
+    phases: dict[str, float] = field(default_factory=dict)  # of ours
+    slowest_builds: dict[str, float] = field(default_factory=dict)
     hosted: list[str] = field(default_factory=list)
     temp_bytes: dict[str, int] = field(default_factory=dict)
     kernels: int | None = None
@@ -95,7 +100,12 @@ class Trial:
 
     def _first_call(self, name: str) -> None:
         args, began = self._fresh_arguments(), time.perf_counter()
-        jax.block_until_ready(self._functions[name](*args))
+        with compiling() if name == OURS else nullcontext() as activity:  # one for all its parts
+            jax.block_until_ready(self._functions[name](*args))
+        if activity:
+            activity.lap("running")
+            self._row.phases = {"tracing": self._tracing, **activity.time.phases}
+            self._row.slowest_builds = dict(Counter(activity.time.kernels).most_common(3))
         self._row.compile_seconds[name] = self._tracing + time.perf_counter() - began
 
     def _compile_peer(self, name: str) -> None:

@@ -1,12 +1,12 @@
 """The record of the back end that generates C."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from hlo.backends.cpu import build, cost, fft, lapack
 from hlo.backends.cpu.generate import generate
-from hlo.backends.cpu.host import host_target
+from hlo.backends.cpu.host import host_target, vector_bits
 from hlo.backends.interface import CacheEntry, Codes, KernelBackend, register
-from hlo.backends.runtime.launcher import LoadedProgram, cpu
+from hlo.backends.runtime.launcher import LoadedProgram, cpu, library
 from hlo.backends.runtime.program import CCode, Code, FusionCode, Program
 from hlo.ir import Instruction
 from hlo.passes.options import Options
@@ -20,14 +20,19 @@ def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
             return generate(op, options)
         return fft.generate(op, options) if routine_name(op) == "fft" else lapack.generate(op, options)
 
-    return {op: generate_one(op) for op in uses}
+    return dict(zip(uses, build.building_meanwhile(map(generate_one, uses)), strict=True))
 
 
 def _kernels(program: Program) -> list[CCode]:
     return [code for code in program.codes if isinstance(code, CCode)]
 
 
-def _build(program: Program, target: Target, now: bool) -> list[CacheEntry]:
+def _prepare(instructions: int, target: Target) -> None:
+    library.start_building("cpu")
+    build.prepare(vector_bits(target) // 8)
+
+
+def _build(program: Program, target: Target, now: bool) -> Iterable[CacheEntry]:
     kernels = _kernels(program)
     if kernels and now:
         build.load(kernels)
@@ -45,6 +50,7 @@ register(
         name="cpu",
         target=host_target,
         cost=cost.MODEL,
+        prepare=_prepare,
         generate=_generate,
         build=_build,
         load=lambda program: load(program).run,

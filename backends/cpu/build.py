@@ -1,21 +1,29 @@
-"""Compiles kernels, many to one run of the compiler, and loads them."""
+"""Compiles kernels, many to one run of the compiler, and loads them.
+
+The disk cache has each library, and for each kernel the library that holds it. So whichever program a kernel was first
+built for, and in whatever company, it is not built again.
+"""
 
 import ctypes
 import re
 import sys
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from functools import cache as memoize
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from hlo.backends.cpu import blas, host, lapack, pocketfft
 from hlo.backends.cpu.writer import settings
 from hlo.backends.runtime import cache, native
-from hlo.backends.runtime.program import CCode
+from hlo.backends.runtime.activity import Activity, compiling, worker_count
+from hlo.backends.runtime.program import CCode, FusionCode
 
 _HEADERS = Path(__file__).parent / "c"
-_KIND = "c"
+_LIBRARY, _PLACE = "c", "c-kernel"  # kinds of entry in the disk cache
 # Signed integers wrap in HLO, and a kernel states each fused multiply-add itself.
 _FLAGS = (
     "-std=gnu11",
@@ -31,31 +39,97 @@ _LINK_FLAGS = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else 
 _SETTINGS = re.compile(r"(?:#define .*\n)*")
 _VECTOR_BYTES = re.compile(r"#define VECTOR_BYTES (\d+)")
 _BATCH_CHARACTERS = 6000  # less source than this compiles in about the time that starting a compiler takes
+_LONGEST_BATCH = 40_000  # characters; with longer ones, cores would idle while the last is built
 
 _lock = threading.Lock()
 
 
+class _Built(NamedTuple):
+    library: bytes
+    number: int  # of the kernel in it
+
+
 def load(codes: Sequence[CCode]) -> list[int]:
     """The address of each kernel's function, valid for the life of the process."""
-    groups, support, addresses = batches(codes), support_sources(codes), dict[CCode, int]()
-    with _lock, ThreadPoolExecutor(host.host_target().units) as pool:
-        sources = [*support, *map(translation_unit, groups)]
-        images = list(pool.map(_image, sources))
-        for image in images[: len(support)]:
+    with compiling() as activity:
+        support = [_start_support(source, activity) for source in support_sources(codes)]
+        built = _start(codes, activity)
+        jobs = dict.fromkeys(activity.jobs[code] for code in codes if code not in built)
+        for batch in activity.wait_for_builds(list(jobs)):
+            built |= batch
+        images = activity.wait_for_builds(support)
+    addresses = []
+    with _lock:
+        for image in images:
             _open(image, ctypes.RTLD_GLOBAL)  # kernels find its routines by name
-        for batch, image in zip(groups, images[len(support) :]):
-            library = _open(image, ctypes.RTLD_LOCAL)
-            if any(blas.INCLUDE in code.source for code in batch):
+        for code in codes:
+            library = _open(built[code].library, ctypes.RTLD_LOCAL)
+            if blas.INCLUDE in code.source:
                 blas.link(library)
             for linker in (lapack, pocketfft):
-                linker.link(library, "".join(code.source for code in batch))
-            addresses |= {code: ctypes.c_size_t.in_dll(library, f"kernel{n}").value for n, code in enumerate(batch)}
-    return [addresses[code] for code in codes]
+                linker.link(library, code.source)
+            addresses.append(ctypes.c_size_t.in_dll(library, f"kernel{built[code].number}").value)
+    return addresses
 
 
-def cache_entries(codes: Sequence[CCode]) -> list[tuple[str, str]]:
-    """The entries of the disk cache that `load` reads."""
-    return [(_KIND, _key(source)) for source in (*support_sources(codes), *map(translation_unit, batches(codes)))]
+def prepare(vector_bytes: int) -> None:
+    """Begins to build the routines that kernels call."""
+    with compiling() as activity:
+        _start_support(_support_source(vector_bytes), activity)
+
+
+def building_meanwhile(generated: Iterable[FusionCode]) -> Iterator[FusionCode]:
+    """Passes them on. If the program is to run, earlier ones are built while later ones are generated."""
+    waiting: list[CCode] = []
+    with compiling() as activity:
+        will_run = activity.will_run
+    for code in generated:
+        waiting += (call.code for call in code.calls if will_run and isinstance(call.code, CCode))
+        if sum(len(kernel.source) for kernel in waiting) >= _LONGEST_BATCH // 2:
+            _start(waiting, activity, cores=1)
+            waiting = []
+        yield code
+
+
+def _start(codes: Sequence[CCode], activity: Activity, cores: int | None = None) -> dict[CCode, _Built]:
+    """Returns those that the disk cache has. Each of the others has a job afterwards."""
+    library = memoize(partial(cache.read, _LIBRARY))
+    found, missing = {}, []
+    for code in (code for code in dict.fromkeys(codes) if code not in activity.jobs):
+        if (place := _place(code)) and (image := library(place[0])):
+            found[code] = _Built(image, place[1])
+        else:
+            missing.append(code)
+    for batch in batches(missing, cores):
+        activity.jobs |= dict.fromkeys(batch, activity.start(batch[0], partial(_build, batch, activity)))
+    return found
+
+
+def _build(batch: Sequence[CCode], activity: Activity) -> dict[CCode, _Built]:
+    source, began = translation_unit(batch), time.perf_counter()
+    image, name = _image(source), _key(source)
+    others = f" (with {len(batch) - 1} more)" * (len(batch) > 1)
+    activity.built(batch[0].name + others, time.perf_counter() - began)
+    for number, code in enumerate(batch):
+        cache.write(_PLACE, _key(code.source), f"{name} {number}".encode())
+    return {code: _Built(image, number) for number, code in enumerate(batch)}
+
+
+def _place(code: CCode) -> tuple[str, int] | None:
+    """The name of a library that has the kernel, and its number there."""
+    name, _, number = (cache.read(_PLACE, _key(code.source)) or b"").decode().partition(" ")
+    return (name, int(number)) if name.isalnum() else None
+
+
+def _start_support(source: str, activity: Activity) -> Future[bytes]:
+    return activity.start(source, partial(_image, source))
+
+
+def cache_entries(codes: Sequence[CCode]) -> Iterator[tuple[str, str]]:
+    """Those that `load` reads. A library is known only from a kernel's entry, which the caller may write in between."""
+    yield from ((_LIBRARY, _key(source)) for source in support_sources(codes))
+    yield from ((_PLACE, _key(code.source)) for code in codes)
+    yield from dict.fromkeys((_LIBRARY, place[0]) for place in map(_place, codes) if place)
 
 
 def translation_unit(codes: Sequence[CCode]) -> str:
@@ -67,8 +141,8 @@ def translation_unit(codes: Sequence[CCode]) -> str:
     )
 
 
-def batches(codes: Sequence[CCode]) -> list[list[CCode]]:
-    """A batch for each core. Kernels can share one only if they configure the headers alike."""
+def batches(codes: Sequence[CCode], cores: int | None = None) -> list[list[CCode]]:
+    """At least a batch for each core. Kernels can share one only if they configure the headers alike."""
     groups: dict[str, list[CCode]] = {}
     for code in dict.fromkeys(codes):
         found = _SETTINGS.match(code.source)
@@ -76,21 +150,26 @@ def batches(codes: Sequence[CCode]) -> list[list[CCode]]:
     cut = []
     for group in groups.values():
         group.sort(key=lambda code: -len(code.source))
-        worthwhile = 1 + sum(len(code.source) for code in group) // _BATCH_CHARACTERS
-        count = min(host.host_target().units, worthwhile, len(group))
+        characters = sum(len(code.source) for code in group)
+        wanted = max(cores or worker_count(), characters // _LONGEST_BATCH)
+        count = min(wanted, 1 + characters // _BATCH_CHARACTERS, len(group))
         cut += [group[start::count] for start in range(count)]
     return cut
 
 
 @memoize
 def _headers() -> str:
-    return "".join(path.read_text() for path in sorted(_HEADERS.glob("*.h")))
+    return cache.key(*(path.read_text() for path in sorted(_HEADERS.glob("*.h"))))
 
 
 def support_sources(codes: Sequence[CCode]) -> list[str]:
     """The routines that kernels may call. Like the launcher they are built once, with the very first program."""
     widths = {int(width) for code in codes for width in _VECTOR_BYTES.findall(code.source)}
-    return [f'{settings(n, n // 4)}\n#include "support.h"\n' for n in sorted(widths)]
+    return [_support_source(width) for width in sorted(widths)]
+
+
+def _support_source(vector_bytes: int) -> str:
+    return f'{settings(vector_bytes, vector_bytes // 4)}\n#include "support.h"\n'
 
 
 def flags() -> list[str]:
@@ -102,7 +181,7 @@ def _key(source: str) -> str:
 
 
 def _image(source: str) -> bytes:
-    return cache.fetch(_KIND, _key(source), lambda: native.compile_library(source, "c", flags()))
+    return cache.fetch(_LIBRARY, _key(source), lambda: native.compile_library(source, "c", flags()))
 
 
 @memoize

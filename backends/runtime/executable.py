@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hlo.backends.interface import ModuleBackend, Runner, backend_named, platform_of
+from hlo.backends.interface import ModuleBackend, Runner, backend_named, kernel_backend, platform_of
 from hlo.backends.runtime.program import Program
 from hlo.dtypes import TOKEN
 from hlo.errors import ArgumentError, LimitError, OutOfMemoryError
@@ -84,6 +84,11 @@ class Executable:
     def text(self) -> str:
         """The optimised module as HLO text."""
         return self._module if isinstance(self._module, str) else str(self.module)
+
+    def build(self) -> None:
+        """Put the machine code of its kernels in the disk cache now."""
+        if self.program:
+            kernel_backend(self.backend).build(self.program, self.options.target, True)
 
     def __call__(self, *arguments: Any) -> list[Array]:
         arrays = list(_flatten(arguments))

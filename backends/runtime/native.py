@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
+from hlo.backends.runtime.activity import compiling
 from hlo.errors import SetupError
 
 Language = Literal["c", "c++"]
@@ -57,13 +58,16 @@ def compile_library(source: str, language: Language, flags: Sequence[str]) -> by
     with _writing_temporary_files(), tempfile.TemporaryDirectory(prefix="hlo-") as scratch:
         library = Path(scratch, "library.so")
         command = [*compiler, "-shared", "-fPIC", "-x", language, "-", "-x", "none", *flags, "-o", str(library)]
-        done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=False)
-        if done.returncode != 0 and os.strerror(errno.ENOSPC) in done.stderr:
+        pipe, environment = subprocess.PIPE, {**os.environ, "TMPDIR": scratch}  # a killed compiler leaves its files
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, process_group=0)
+        with process, compiling() as activity, activity.using(process):
+            _, complaints = process.communicate(source.encode())
+        if process.returncode != 0 and os.strerror(errno.ENOSPC).encode() in complaints:
             raise no_temporary_files(os.strerror(errno.ENOSPC))
-        if done.returncode != 0:
+        if process.returncode != 0:
             raise SetupError(
                 f"{compiler[0]} failed; set ${_COMPILERS[language][0]} to a working gcc or clang. It said:\n"
-                f"{done.stderr[:2000]}"
+                f"{complaints[:2000].decode(errors='replace')}"
             )
         return library.read_bytes()
 

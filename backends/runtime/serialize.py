@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache as memoize
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -127,7 +127,7 @@ def _source(header: dict[str, Any], blobs: Sequence[bytes]) -> Source:
     return Source(blobs[0].decode(), tuple(aliases))
 
 
-def _cache_entries(executable: Executable, build: bool = False) -> list[tuple[str, str]]:
+def _cache_entries(executable: Executable, build: bool = False) -> Iterable[tuple[str, str]]:
     """Where the disk cache keeps the machine code of the executable's kernels."""
     backend = backend_named(executable.backend)
     if executable.program is None or not isinstance(backend, KernelBackend):

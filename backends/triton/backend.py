@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from hlo.backends.interface import CacheEntry, Codes, KernelBackend, Runner, register
-from hlo.backends.runtime.launcher import has_gpu
+from hlo.backends.runtime.launcher import has_gpu, library
 from hlo.backends.runtime.program import Program
 from hlo.backends.triton import generate, loading, targets
 from hlo.backends.triton.factorizations import on_chip
@@ -20,9 +20,16 @@ from hlo.passes.options import Options
 from hlo.passes.target import Target
 from hlo.routines import is_library_call, is_routine
 
+_INSTRUCTIONS_PER_WORKER = 10  # a tiny function has a kernel or two
+
 
 def _fusions(uses: Mapping[Instruction, int]) -> dict[Instruction, int]:
     return {op: count for op, count in uses.items() if not is_routine(op)}
+
+
+def _prepare(instructions: int, target: Target) -> None:
+    library.start_building("cuda")
+    build.warm_up(1 + instructions // _INSTRUCTIONS_PER_WORKER)
 
 
 def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
@@ -60,6 +67,7 @@ register(
         name="triton",
         target=targets.default_target,
         revise=lambda uses, options: revise(_fusions(uses), generate.candidates, options),
+        prepare=_prepare,
         build=_build,
         load=lambda program: loading.load(program).run,
         platform="cuda",

@@ -7,8 +7,6 @@ import jax
 
 from hlo import errors
 from hlo.frontends.jax.primitive import Part
-from hlo.frontends.report import build_report
-from hlo.frontends.report.units import bytes_text
 
 _OURS = {name: kind for name, kind in vars(errors).items() if name.endswith("Error")}
 _RAISED = re.compile(rf"^(?:hlo\.errors\.)?({'|'.join(_OURS)}): (.*)", re.MULTILINE)
@@ -31,6 +29,9 @@ def explain_failure(error: Exception, parts: Callable[[], Sequence[Part]]) -> er
 
 
 def _describe_memory(parts: Sequence[Part]) -> str:
+    from hlo.frontends.report import build_report  # most programs never need to import it
+    from hlo.frontends.report.units import bytes_text
+
     report = build_report(parts, [])
     lines = [
         f"The call needs {bytes_text(report.peak_bytes)} at its peak, and {bytes_text(report.temp_bytes)} for "

@@ -18,6 +18,7 @@ from jax.interpreters import mlir
 
 from hlo.backends.compile import compile_text
 from hlo.backends.runtime import cache
+from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.executable import Executable, Signature
 from hlo.backends.triton.targets import gpu_target
 from hlo.errors import UnsupportedError
@@ -93,7 +94,8 @@ def _lower_call(
 
     if cut_by is None:
         warn_of_inner_layouts(call_jaxpr, name)
-    return _Lowering(context, name, settings, survey, cut_by).lower(call_jaxpr, operands)
+    with compiling("" if survey and survey.dry else name, to_run=True):
+        return _Lowering(context, name, settings, survey, cut_by).lower(call_jaxpr, operands)
 
 
 mlir.register_lowering(call_p, _lower_call, cacheable=False)

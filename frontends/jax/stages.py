@@ -16,7 +16,6 @@ from hlo.frontends.jax import private as jax_private
 from hlo.frontends.jax import saved
 from hlo.frontends.jax.launch import as_stored
 from hlo.frontends.jax.primitive import Survey
-from hlo.frontends.report import build_report
 
 # Attributes that are JAX's own.
 _SIGNATURE = frozenset({"args_info", "donate_argnums", "in_avals", "in_tree", "out_info", "out_tree"})
@@ -136,6 +135,8 @@ class Compiled:
 
     def cost_analysis(self) -> dict[str, float]:
         """The work of our kernels in one call on one device, under XLA's keys."""
+        from hlo.frontends.report import build_report  # most programs never need to import it
+
         kernels = build_report(self._survey.parts, []).kernels
         return {
             "flops": float(sum(kernel.flops * kernel.calls for kernel in kernels)),

@@ -11,7 +11,7 @@ from hlo.frontends.report.work import kind_of
 from hlo.ir import Frame, Instruction
 from hlo.marks import NOT_LOOP_KERNEL
 from hlo.passes.fusion.kinds import in_place_pairs
-from hlo.passes.fusion.reasons import LARGE_BYTES, why_not_attention, why_not_fused
+from hlo.passes.fusion.reasons import LARGE_BYTES, OVER_BUDGET, why_not_attention, why_not_fused
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ def notes_on(executable: Executable) -> list[Note]:
         size, source = fusion.shape.nbytes, source_of(fusion)
         if reason := why_not_attention(fusion):
             missed.append(Note("attention", size, source, reason))
-        if reason := why_not_fused(fusion) or _why_not_tried(fusion, readers.get(fusion, [])):
+        if size < LARGE_BYTES and why_not_fused(fusion) == OVER_BUDGET:
+            stored.append(Note("small values", 0, None, OVER_BUDGET))  # equal notes are shown once, with their count
+        elif reason := why_not_fused(fusion) or _why_not_tried(fusion, readers.get(fusion, [])):
             stored += _on_each_result(fusion, reason, readers.get(fusion, []))
     loops = (op for body in computations_that_run(module) for op in body.instructions if op.opcode == "while")
     stepped = [Note("loop", op.shape.nbytes, source_of(op), why) for op in loops if (why := NOT_LOOP_KERNEL.of(op))]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 from hlo.backends.compile import options_for
+from hlo.backends.runtime.activity import CompileTime, compiling
 from hlo.backends.runtime.executable import Executable, Source
 from hlo.backends.triton.targets import gpu_of
 from hlo.evaluate import Array
@@ -69,7 +71,11 @@ class Report:
         hosted: Sequence[HostedOp] = (),
         surroundings: Module | None = None,
         observed: Observed | None = None,
+        compile_time: CompileTime | None = None,
     ) -> None:
+        spent = compile_time or CompileTime()
+        self.compile_seconds: dict[str, float] = dict(Counter(spent.phases).most_common())
+        self.build_seconds: dict[str, float] = dict(Counter(spent.kernels).most_common())
         self._analyses = list(analyses)
         self._around = Surroundings(surroundings, analyses) if surroundings else None
         foreseen = self._around.runs if self._around else dict.fromkeys(range(len(analyses)), 1)
@@ -145,16 +151,20 @@ def build_report(
     observe: Callable[[], Observed] | None = None,
 ) -> Report:
     """The parts run one after another, unless `surroundings` calls them. With `observe`, they are profiled."""
-    analyses = [Analysis(part.compile(), partial(_history, part)) for part in parts]
+    with compiling() as activity:
+        executables = [part.compile() for part in parts]
+        for executable in executables if observe else ():
+            executable.build()
+    analyses = [Analysis(executable, partial(_history, part)) for executable, part in zip(executables, parts)]
     if observe is None:
-        return Report(analyses, hosted, surroundings)
+        return Report(analyses, hosted, surroundings, compile_time=activity.time)
     for analysis in analyses:
         analysis.require_profilable()
     observed = observe()
     for number, analysis in enumerate(analyses):
         if observed.runs is None or observed.runs.get(number):  # a loop may never end on made-up values
             analysis.profile(observed.arguments.get(number))
-    return Report(analyses, hosted, surroundings, observed)
+    return Report(analyses, hosted, surroundings, observed, activity.time)
 
 
 def _machine(executable: Executable) -> str:

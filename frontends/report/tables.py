@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from hlo.frontends.report.report import Report
 
 _FIGURES = ("calls", "count", "bytes", "FLOPs", "floor", "time", "roofline")  # columns that are set to the right
+_PHASES_SHOWN, _BUILDS_SHOWN = 6, 3
 
 
 class Table(NamedTuple):
@@ -85,8 +86,18 @@ def findings(report: Report) -> list[Table]:
         Table("Largest values at the peak", ("bytes", "shape", "value", "source"), values),
         Table("Not fused", ("bytes", "count", "what", "source", "read at", "why"), notes),
         Table("Hosted ops, which JAX's runtime runs", ("op", "kind", "source"), hosted),
+        _compile_time_table(report),
     ]
     return [table for table in tables if table.rows]
+
+
+def _compile_time_table(report: Report) -> Table:
+    phases = list(report.compile_seconds.items())
+    rows = phases[:_PHASES_SHOWN]
+    rows += [("the rest", sum(seconds for _, seconds in phases[_PHASES_SHOWN:]))] * (len(phases) > _PHASES_SHOWN)
+    rows += [(f"to build {name}", seconds) for name, seconds in report.build_seconds.items()][:_BUILDS_SHOWN]
+    title = f"Compile time, {seconds_text(sum(report.compile_seconds.values()))} (kernels are built side by side)"
+    return Table(title, ("time", "what"), [(seconds_text(seconds), what) for what, seconds in rows])
 
 
 def value_row(value: Value) -> tuple[str, ...]:

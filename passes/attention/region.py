@@ -158,18 +158,25 @@ def _same_size_operands(op: Instruction) -> list[Instruction]:
     return [o for o in op.operands if o.shape.size == op.shape.size] if op.opcode in _SAME_SIZE else []
 
 
-def paths_from_dots(op: Instruction) -> set[Instruction]:
-    """The instructions on a path of elementwise ops and moves from a dot to `op`."""
-    found: set[Instruction] = set()
-    for node in post_order([op], _same_size_operands):
-        if (node.opcode == "dot" and node.dtype.is_float) or not found.isdisjoint(_same_size_operands(node)):
-            found.add(node)
-    return found
+def comes_from_a_dot(op: Instruction, known_not_to: set[Instruction]) -> bool:
+    """Whether a path of elementwise ops and moves leads from a dot to `op`. If not, what was searched joins the set.
+
+    The nearest operands go first, as such a path may run back through every layer of a residual network.
+    """
+    found, seen = [op], {op}
+    for node in found:
+        if node.opcode == "dot" and node.dtype.is_float:
+            return True
+        further = [x for x in dict.fromkeys(_same_size_operands(node)) if x not in seen and x not in known_not_to]
+        found += further
+        seen.update(further)
+    known_not_to |= seen
+    return False
 
 
 def spread(scores: Scores, logits: Instruction, start: Index) -> None:
     """Gives an index to all that follows from `logits` elementwise, and to the dots that join in."""
-    from_dots: dict[Instruction, bool] = {}
+    without_dots: set[Instruction] = set()
     pending = [(logits, start)]
     while pending:
         op, index = pending.pop()
@@ -181,9 +188,7 @@ def spread(scores: Scores, logits: Instruction, start: Index) -> None:
         if len(scores.index) > _MAX_INSTRUCTIONS:
             raise Refusal(f"more than {_MAX_INSTRUCTIONS} instructions are as large as its scores")
         for operand in _same_size_operands(op):
-            if operand not in from_dots:
-                from_dots |= {operand: False} | dict.fromkeys(paths_from_dots(operand), True)
-            if from_dots[operand] and not _reads(operand, scores):
+            if (operand in scores.index or comes_from_a_dot(operand, without_dots)) and not _reads(operand, scores):
                 pending.append((operand, views.operand_index(op, index) if op.opcode in MOVES else index))
         for user in op.users:
             if user.opcode in _SAME_SIZE and user.shape.size == op.shape.size:

@@ -12,7 +12,7 @@ from hlo.ir import Instruction, post_order
 from hlo.kernel.ir import Refusal
 from hlo.kernel.lower.products import contracted_dims
 from hlo.kernel.lower.reductions import reduced_dims, reduced_operand_index, simple_combiner
-from hlo.passes.attention.region import MOVES, Scores, paths_from_dots, source_of, spread
+from hlo.passes.attention.region import MOVES, Scores, comes_from_a_dot, source_of, spread
 
 _WIDEST_HEAD = 512  # that a schedule serves
 
@@ -47,7 +47,7 @@ def find(row_max: Instruction, weight: Instruction) -> Softmax | None:
     logits = row_max.operands[0]
     keys = logits.shape.size // row_max.shape.size
     scores = Softmax(Var("row", 0, row_max.shape.size - 1), Var("key", 0, keys - 1), row_max=row_max, weight=weight)
-    if not paths_from_dots(logits) or keys == 1:
+    if not comes_from_a_dot(logits, set()) or keys == 1:
         return None
     rows, columns = delinearize(scores.row.expr, row_max.dims), delinearize(scores.key.expr, reduced_dims(row_max))
     spread(scores, logits, reduced_operand_index(row_max, rows, columns))

@@ -14,13 +14,12 @@ from hlo.passes.fusion.outline import targets_of
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import Representatives, kernel_key
 
-_STEPS_PER_MEMBER = 12  # lowering takes more where stencils are stacked
+_STEPS_PER_MEMBER = 11  # repeated ones; lowering takes more where stencils are stacked
+_MOST_REPEATED_STEPS = 1500  # with the bound on members, this is a kernel's budget of code
 _STEPS_PER_INSTRUCTION = 25
 _FREE_STEPS = 150_000  # a few seconds
 _MEMBERS_FORMED_PER_STEP = 8
 _CHARACTERS_PER_STEP = 16  # of an index expression
-
-OVER_BUDGET = "fusion had spent its budget of compile time"
 
 
 class Budget:
@@ -69,7 +68,7 @@ class Estimator:
     def _measure(self, group: Group) -> float:
         inputs = {value: value.shape for value in group.inputs}
         region = Region(group.members, inputs, group.roots, [root.shape for root in group.roots], self.options.strict)
-        most = _STEPS_PER_MEMBER * len(group.members) + 200
+        most = len(group.members) + min(_STEPS_PER_MEMBER * len(group.members) + 200, _MOST_REPEATED_STEPS)
         self.budget.spent += most // 2  # a refusal may take any number up to the most
         kernel, steps = lower_counting(region, most)
         self.budget.spent += steps + _index_work(kernel) - most // 2

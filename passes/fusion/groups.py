@@ -13,6 +13,7 @@ from hlo.kernel.ir import Refusal
 from hlo.kernel.lower.updates import new_values, update_of
 from hlo.kernel.lower.views import ONE_TO_ONE, STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
+from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches
 from hlo.passes.fusion.outline import is_fusible, targets_of
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import discard
@@ -182,6 +183,8 @@ class Groups:
             way = next(iter(ways)) if len(ways) == 1 else None
             group = groups[way[0]] if way else None
             joins = group is not None and len(group) < MAX_MEMBERS and op.opcode in _ABSORBED and op not in self.pinned
+            if joins and op.opcode == "concatenate":
+                joins = branches([op, *(group or ())]) <= MOST_BRANCHES
             if op in stored or not (op in self.free or (joins and options.allows("fuse", op))):
                 groups[op], way = {op, *op.users} if op.shape.is_tuple else {op}, (op, op)
                 way = None if op in self.free and any(is_fusible(user) for user in op.users) else way

@@ -13,7 +13,8 @@ from hlo.kernel.lower.products import is_thin
 from hlo.kernel.lower.updates import update_of
 from hlo.passes.context import Context
 from hlo.passes.fusion import reasons
-from hlo.passes.fusion.estimator import OVER_BUDGET, Estimator
+from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches
+from hlo.passes.fusion.estimator import Estimator
 from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
 from hlo.passes.fusion.outline import outline, scheduled_computations, targets_of
 from hlo.passes.options import Options
@@ -111,7 +112,7 @@ class _Queue:
         key = self._identity(move)
         try:
             if self.estimator.budget.is_spent(essential=len(move) == 1 and len(involved) == 2):
-                raise Refusal(OVER_BUDGET)
+                raise Refusal(reasons.OVER_BUDGET)
             plan = self._copy_into_consumers(*move, hoped) if len(move) == 1 else self._merge(*move)
             gain = sum(map(self.estimator.seconds, plan.old)) - sum(map(self.estimator.seconds, plan.new))
             if gain <= 0:
@@ -225,6 +226,8 @@ class _Queue:
         self.estimator.budget.spend_on_forming(group)
         if len(group.inputs) + len(roots) > _MAX_ARRAYS:
             raise Refusal("the kernel would have too many operands")
+        if branches(group.members) > MOST_BRANCHES:
+            raise Refusal("the kernel would choose among too many concatenated arrays")
         targets = targets_of(roots)
         if len(set(targets)) < len(targets):
             raise Refusal("two results would update one array")

@@ -7,11 +7,14 @@ from hlo.ir import Instruction
 from hlo.passes.context import Context
 
 LARGE_BYTES = 1 << 20
+OVER_BUDGET = "fusion had spent its budget of compile time"
 
 
 def record(fusion: Instruction, refusals: Sequence[str], context: Context) -> None:
     if refusals and fusion.shape.nbytes >= LARGE_BYTES:
         context.refuse(marks.NOT_FUSED, fusion, "; ".join(refusals[-2:]))
+    elif OVER_BUDGET in refusals:
+        context.refuse(marks.NOT_FUSED, fusion, OVER_BUDGET)
 
 
 def why_not_fused(fusion: Instruction) -> str | None:

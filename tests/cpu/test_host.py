@@ -41,7 +41,7 @@ def test_asking_for_cpu_without_a_working_compiler_gives_the_remedy(compiler, me
 
 def test_cache_keys_hold_the_processors_features(monkeypatch):
     codes = compiled(hlo.parse(DOUBLE), threads=1).program.codes
-    here, features = build.cache_entries(codes), host.features()
+    here, features = list(build.cache_entries(codes)), host.features()
     assert any(feature in features for feature in ("__SSE2__", "__ARM_NEON"))
     monkeypatch.setattr(host, "features", lambda: features + "\n#define __ANOTHER_FEATURE__ 1")
     assert set(here).isdisjoint(build.cache_entries(codes))

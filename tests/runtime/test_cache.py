@@ -69,7 +69,7 @@ def test_a_bad_limit_is_named(monkeypatch):
 
 
 def test_concurrent_writers_that_are_killed_leave_a_whole_entry():
-    script = "import sys\nfrom hlo.backends import cache\n"
+    script = "import sys\nfrom hlo.backends.runtime import cache\n"
     script += f"while True: cache.write('test', '{KEY}', sys.argv[1].encode() * 1_000_000)"
     writers = [subprocess.Popen([sys.executable, "-c", script, letter]) for letter in "ab"]
     whole = {b"a" * 1_000_000, b"b" * 1_000_000}

@@ -100,7 +100,8 @@ def races(monkeypatch):
             return [Outcome(1 / rank, True) for rank in range(1, sizes[-1] + 1)]
 
     monkeypatch.setattr(choose, "Trial", FakeTrial)
-    monkeypatch.setattr(choose, "launcher", lambda platform: None)
+    monkeypatch.setattr(choose, "start_building", lambda platform: None)
+    monkeypatch.setattr(choose.build, "start", lambda *_: {})
     monkeypatch.setattr(choose, "get_device", lambda ordinal: H100_DEVICE)
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions))
     monkeypatch.setattr(choose.fitting, "spill_bytes", lambda *_: 0)

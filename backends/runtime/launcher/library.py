@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from hlo.backends.runtime import cache, native
+from hlo.backends.runtime.activity import compiling
 from hlo.errors import SetupError
 
 Platform = Literal["cpu", "cuda"]
@@ -22,6 +23,12 @@ _once = threading.RLock()  # a second copy of a launcher would not know the firs
 def launcher(platform: Platform) -> ctypes.CDLL:
     with _once:
         return _open(platform)
+
+
+def start_building(platform: Platform) -> None:
+    """On first use the launcher takes seconds to build. A failure recurs when it is needed."""
+    with compiling() as activity:
+        activity.start(("launcher", platform), lambda: launcher(platform))
 
 
 def ffi_target(platform: Platform) -> str:

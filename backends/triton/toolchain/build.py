@@ -11,22 +11,25 @@ import os
 import queue
 import subprocess
 import sys
+import time
 import zlib
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache as memoize
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hlo.backends.runtime import cache, native
+from hlo.backends.runtime.activity import Activity, compiling, kill
+from hlo.backends.runtime.activity import worker_count as worker_count
 from hlo.backends.runtime.binary import Binary, TensorMapFormat
 from hlo.backends.runtime.program import TritonCode
 from hlo.backends.triton.toolchain import environment
 from hlo.errors import InternalError
 
 _WORKER = Path(__file__).with_name("worker.py")
-_MAX_WORKERS = 16  # each takes about 250 MB
 
 # Triton's names for the types in memory.
 TRITON_TYPES = {
@@ -49,33 +52,34 @@ def build(codes: Sequence[TritonCode], architecture: int = 90) -> list[Binary]:
     return binaries
 
 
-def try_build(
-    codes: Sequence[TritonCode], architecture: int, on_done: Callable[[int, int], None] | None = None
-) -> list[Binary | InternalError]:
-    """Each kernel's binary, or why it has none. `on_done` is told how many of how many have been compiled."""
-    requests = {code: _request(code, architecture) for code in dict.fromkeys(codes)}
-    entries = {request: cache.read("triton", _key(request)) for request in requests.values()}
-    missing = sorted((request for request, entry in entries.items() if entry is None), key=len, reverse=True)
-    threads = ThreadPoolExecutor(worker_count())
-    try:
-        for done, (request, entry) in enumerate(zip(missing, threads.map(_compile, missing)), 1):
-            entries[request] = entry
-            if on_done:
-                on_done(done, len(missing))
-    finally:
-        threads.shutdown(cancel_futures=True)
-    outcomes = {code: _decode(code, entries[request] or b"") for code, request in requests.items()}
+def try_build(codes: Sequence[TritonCode], architecture: int) -> list[Binary | InternalError]:
+    """Each kernel's binary, or why it has none."""
+    with compiling() as activity:
+        jobs = start(codes, architecture)
+        entries = activity.wait_for_builds(list(jobs.values()))
+    outcomes = {code: _decode(code, entry) for code, entry in zip(jobs, entries)}
     return [outcomes[code] for code in codes]
+
+
+def start(codes: Sequence[TritonCode], architecture: int) -> dict[TritonCode, Future[bytes]]:
+    """Begins to build, the longest first. The compilation that this is part of can get on with other work."""
+    jobs = {}
+    with compiling() as activity:
+        for code in sorted(dict.fromkeys(codes), key=lambda code: -len(code.source)):
+            request = _request(code, architecture)
+            jobs[code] = activity.start(request, partial(_entry, code.name, request, activity))
+    return jobs
+
+
+def warm_up(count: int) -> None:
+    """Starts workers, so that they import Triton while the passes run."""
+    for _ in range(min(count, worker_count()) - sum(worker.process.poll() is None for worker in list(_idle.queue))):
+        _idle.put(_Worker())
 
 
 def cache_entries(codes: Sequence[TritonCode], architecture: int) -> list[tuple[str, str]]:
     """The kind and name of each kernel's entry in the disk cache."""
     return [("triton", _key(_request(code, architecture))) for code in codes]
-
-
-def worker_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MAX_WORKERS)
 
 
 @memoize
@@ -114,7 +118,8 @@ class _Worker:
 
     def __init__(self) -> None:
         command, variables = [sys.executable, "-P", str(_WORKER)], environment.worker_environment()
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=variables, process_group=0)
 
     def ask(self, request: str) -> dict[str, Any] | None:
         """The reply, or None if the process has ended."""
@@ -128,7 +133,7 @@ class _Worker:
         return reply
 
     def stop(self) -> None:
-        self.process.kill()
+        kill(self.process)
         with suppress(BrokenPipeError), self.process:  # closes the pipes and reaps it
             pass
 
@@ -137,7 +142,7 @@ _idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
 
 
 @atexit.register
-def _stop_workers() -> None:
+def stop_workers() -> None:
     while not _idle.empty():
         _idle.get().stop()
 
@@ -145,23 +150,34 @@ def _stop_workers() -> None:
 os.register_at_fork(after_in_child=lambda: _idle.queue.clear())  # the pipes are the parent's
 
 
-def _ask_a_worker(request: str) -> dict[str, Any]:
-    with suppress(queue.Empty):
-        worker = _idle.get_nowait()
-        if reply := worker.ask(request):
+def _ask_a_worker(request: str, activity: Activity) -> dict[str, Any]:
+    for worker in _workers_to_try():
+        with activity.using(worker.process):
+            reply = worker.ask(request)
+        if reply and not activity.is_stopped:
             _idle.put(worker)
             return reply
-        worker.stop()  # it had left, or it crashed: a fresh one tells which
-    worker = _Worker()
-    if reply := worker.ask(request):
-        _idle.put(worker)
-        return reply
-    worker.stop()
+        worker.stop()
+        if activity.is_stopped:
+            break
     return {"error": f"the compiler's process ended with status {worker.process.returncode}"}
 
 
-def _compile(request: str) -> bytes:
-    reply = _ask_a_worker(request)
+def _workers_to_try() -> Iterator[_Worker]:
+    """If an idle one does not answer, it had left or it crashed: a fresh one tells which."""
+    with suppress(queue.Empty):
+        while (worker := _idle.get_nowait()).process.poll() is not None:
+            worker.stop()
+        yield worker
+    yield _Worker()
+
+
+def _entry(name: str, request: str, activity: Activity) -> bytes:
+    if entry := cache.read("triton", _key(request)):
+        return entry
+    began = time.perf_counter()
+    reply = _ask_a_worker(request, activity)
+    activity.built(name, time.perf_counter() - began)
     if reply.get("is_setup"):
         raise native.no_temporary_files(reply["error"])
     if "error" in reply:

@@ -3,16 +3,14 @@
 import itertools
 import json
 import logging
-import sys
-import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from hlo.backends.runtime import cache
+from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.launcher import vendor
 from hlo.backends.runtime.launcher.driver import get_device
-from hlo.backends.runtime.launcher.library import launcher
+from hlo.backends.runtime.launcher.library import start_building
 from hlo.backends.runtime.program import Code, FusionCode, LibraryCode, TritonCode
 from hlo.backends.triton import cost
 from hlo.backends.triton.libraries.convolutions import convolution_candidates
@@ -39,7 +37,6 @@ _LONG_KERNEL = 300  # nodes; unless it has this many, which one thread may have 
 
 _WINNING_MARGIN = 0.99  # a later candidate must beat noise, so that choices seldom change between machines
 _CACHED_SHARE = 0.75  # parameters that take more of the L2 cache in all are not in it when their kernel starts
-_QUIET_SECONDS = 2.0
 
 _log = logging.getLogger("hlo")
 
@@ -61,10 +58,11 @@ def choose(
     which is for slow fusions and their pieces, all are timed with care.
     """
     streams = {fusion: candidates(fusion, options) for fusion in uses}
-    chosen = {fusion: next(stream) for fusion, stream in streams.items()}
     device = gpu_of(options).device
     if device is None:
-        return chosen
+        return {fusion: next(stream) for fusion, stream in streams.items()}
+    start_building("cuda")
+    chosen = {fusion: _started(next(stream), options) for fusion, stream in streams.items()}
     everything = [_Contest(f, uses[f] * expected_seconds(f, options), streams[f], [chosen[f]]) for f in uses]
     filled = _enter(everything, options, _EXTRA_IN_SECOND_ROUND if second_round else _EXTRA_KERNELS_PER_WORKER)
     contests = [c for c in filled if len(c.entrants) > 1 or second_round or _may_be_slow(c, options)]
@@ -81,15 +79,14 @@ def choose(
             settle(contest, *json.loads(stored))
         else:
             open_contests[contest.fusion] = key, contest
-    with _Progress() as progress, ThreadPoolExecutor(1) as meanwhile:
-        meanwhile.submit(launcher, "cuda")  # on first use it takes seconds to build. A failure recurs when it is needed
+    with compiling() as activity, activity.phase("tuning"):
         entered = [entrant for _, contest in open_contests.values() for entrant in contest.entrants]
-        usable = _build([*entered, *chosen.values()], Trial.helpers(entered), options, progress)
+        usable = _build([*entered, *chosen.values()], Trial.helpers(entered), options)
         # Fusions without rivals are many, so one run times them all. It is rough, but it shows which are slow.
         alone = {f: chosen[f] for f, (_, c) in open_contests.items() if len(c.entrants) == 1 and chosen[f] in usable}
         rough = {} if second_round else time_each(alone, options, device)
         for done, (key, contest) in enumerate(open_contests.values()):
-            progress.show("tuning", done, len(open_contests))
+            activity.status = f"tuning kernels, {done} of {len(open_contests)}"
             if contest.fusion in rough:
                 outcome: tuple[int, float] | None = 0, rough[contest.fusion]
             else:
@@ -102,6 +99,12 @@ def choose(
                 rivals = itertools.chain([code], candidates(fusion, options))
                 chosen[fusion] = fitting.best_fit(rivals, gpu_of(options)) or code
     return chosen
+
+
+def _started(code: FusionCode, options: Options) -> FusionCode:
+    """Its kernels are built while the next ones are generated."""
+    build.start([call.code for call in code.calls if isinstance(call.code, TritonCode)], gpu_of(options).architecture)
+    return code
 
 
 def expected_seconds(fusion: Instruction, options: Options) -> float:
@@ -144,7 +147,7 @@ def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[
             for entrant in itertools.islice(contest.further, 1 if budget > 0 else 0):
                 known = {call.code for earlier in contest.entrants for call in earlier.calls}
                 budget -= sum(call.code not in known for call in entrant.calls)
-                contest.entrants.append(entrant)
+                contest.entrants.append(_started(entrant, options))
     for contest in large:
         offers = (*matmul_candidates(contest.fusion, options), *convolution_candidates(contest.fusion, options))
         contest.entrants = list(dict.fromkeys([*contest.entrants, *offers]))
@@ -159,15 +162,11 @@ def _key(contest: _Contest, ordinal: int, cold: bool) -> str:
     return cache.key("winner and seconds", machine, repr(cold), repr(contest.entrants))
 
 
-def _build(
-    fusions: list[FusionCode], helpers: list[TritonCode], options: Options, progress: "_Progress"
-) -> set[FusionCode]:
+def _build(fusions: list[FusionCode], helpers: list[TritonCode], options: Options) -> set[FusionCode]:
     """Those that compile and fit the device."""
     kernels = [call.code for fusion in fusions for call in fusion.calls if isinstance(call.code, TritonCode)]
     kernels += helpers
-    outcomes = build.try_build(
-        kernels, gpu_of(options).architecture, lambda *counts: progress.show("compiling", *counts)
-    )
+    outcomes = build.try_build(kernels, gpu_of(options).architecture)
     unfit = {
         kernel
         for kernel, outcome in zip(kernels, outcomes)
@@ -225,23 +224,3 @@ def _outline(candidate: FusionCode) -> str:
         return f"{code.name} [{code.grid} CTAs, {code.num_warps} warps, {code.num_stages} stages{tiles}]"
 
     return " + ".join(outline(call.code) for call in candidate.calls)
-
-
-class _Progress:
-    """One line on a terminal, once the wait is long enough to wonder about."""
-
-    def __init__(self) -> None:
-        self._start = time.monotonic()
-        self._shown = False
-
-    def __enter__(self) -> "_Progress":
-        return self
-
-    def show(self, activity: str, done: int, total: int) -> None:
-        if sys.stderr and sys.stderr.isatty() and time.monotonic() - self._start > _QUIET_SECONDS:
-            print(f"\r\x1b[Khlo-jit: {activity} kernels, {done} of {total}", end="", file=sys.stderr, flush=True)
-            self._shown = True
-
-    def __exit__(self, *error: object) -> None:
-        if self._shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
