@@ -20,8 +20,9 @@ from hlo.errors import ArgumentError
 from hlo.ir import Alias, Module
 from hlo.passes import pipeline
 from hlo.passes.context import Context
+from hlo.passes.expand.four_bits import has_four_bit_types, pack_four_bit_types
 from hlo.passes.fuel import Fuel
-from hlo.passes.manager import Observer
+from hlo.passes.manager import Observer, PassManager
 from hlo.passes.options import Options
 from hlo.passes.target import GENERIC
 from hlo.text.metadata import without_locations
@@ -76,6 +77,8 @@ def _compile(
     if isinstance(backend, KernelBackend):
         if activity.will_run:
             backend.prepare(sum(len(each.instructions) for each in module.computations()), options.target)
+        if has_four_bit_types(module):  # it changes the module's boundary, so it is no stage of the pipeline
+            PassManager(module, options, observer).run({**pipeline.NORMALIZE, "4-bit-packing": pack_four_bit_types})
         # Kernels need expansion, layouts and buffers in any case. With no fuel, the passes do nothing else.
         pipeline.optimize(module, options if optimize else replace(options, fuel=Fuel(0)), observer)
         with activity.phase("assigning buffers"):

@@ -6,6 +6,7 @@ from hlo.errors import UnsupportedError
 from hlo.evaluate import is_defined
 from hlo.ir import Instruction, Module
 from hlo.passes.expand.core import KERNEL_TYPES
+from hlo.passes.expand.nibbles import WIDE
 
 
 def require_supported(module: Module, backend: str) -> None:
@@ -17,7 +18,7 @@ def require_supported(module: Module, backend: str) -> None:
 
 
 def runs_on_kernels(dtype: DType) -> bool:
-    return dtype in KERNEL_TYPES or dtype.kind in ("complex", "other")
+    return dtype in KERNEL_TYPES or dtype in WIDE or dtype.kind in ("complex", "other")
 
 
 def _refusal(instruction: Instruction, backend: Backend) -> str | None:

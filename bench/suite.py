@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bench import assorted, cliffs, everyday, extra, linalg, networks, real, workloads
+from bench import assorted, cliffs, everyday, extra, linalg, networks, quantized, real, workloads
 from bench.workloads import Workload
 from hlo.backends.triton.targets import H100
 
@@ -21,6 +21,7 @@ def _cliff(name: str, full: bool) -> Workload:
 
 BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS | assorted.WORKLOADS
 BUILDERS |= linalg.WORKLOADS
+BUILDERS |= quantized.WORKLOADS
 # These are judged by their first call too, so they start from an empty cache.
 FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
 FIRST_CALLS |= real.WORKLOADS
@@ -33,6 +34,7 @@ SETS = {
     },
     "suite": list(workloads.WORKLOADS),
     "extra": list(extra.WORKLOADS),
+    "quantized": list(quantized.WORKLOADS),
     "everyday": list(everyday.WORKLOADS),
     "assorted": list(assorted.WORKLOADS),
     "networks": list(networks.WORKLOADS),

@@ -77,6 +77,8 @@ class Label(_Mark):
 APPROXIMATE = Flag("approximate")
 # A sort whose rows rise and then fall, which takes a sorting network far fewer steps.
 BITONIC = Flag("bitonic")
+# A narrowing `convert` whose operand always fits, so that widening it again gives that operand.
+EXACT = Flag("exact")
 # A value that had several users before fusion copied it. Every copy must round in the same way.
 SHARED = Flag("shared")
 # A fill that a loop wholly overwrites: it needs memory, and no kernel.

@@ -149,7 +149,13 @@ def host_memory_limit() -> int:
 
 
 def to_physical(array: Array, shape: Shape) -> Array:
-    """The elements as one flat array, in the order in which the shape's layout stores them."""
+    """The elements as one flat array, in the order in which the shape's layout stores them.
+
+    Those of four bits are packed, in row-major order whatever the layout.
+    """
+    if shape.dtype.bits == 4:
+        codes = np.pad(np.ravel(array).view(np.uint8) & 15, (0, shape.size % 2))
+        return codes[::2] | codes[1::2] << 4
     return np.ascontiguousarray(array.transpose(shape.layout[::-1])).reshape(-1)
 
 
@@ -157,6 +163,9 @@ def from_physical(memory: Array, shape: Shape) -> Array:
     """The array that some bytes hold under the shape's layout."""
     if not shape.nbytes:
         return np.zeros(shape.dims, shape.dtype.numpy)
+    if shape.dtype.bits == 4:
+        pairs = memory.reshape(-1, 1).view(np.uint8).reshape(-1, 1) >> np.uint8([0, 4]) & 15
+        return pairs.reshape(-1)[: shape.size].view(shape.dtype.numpy).reshape(shape.dims)
     major_first = shape.layout[::-1]
     stored = memory.reshape(-1).view(shape.dtype.numpy).reshape([shape.dims[dim] for dim in major_first])
     return stored.transpose([major_first.index(dim) for dim in range(shape.rank)])

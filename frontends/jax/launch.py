@@ -61,12 +61,6 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
     if program is None or native_platform != platform_of(context):
         return jax_private.lower_host_call(context, executable, operands, has_side_effect=False)
 
-    for shape in (*executable.signature.parameters, *executable.signature.results):
-        if shape.dtype.bits < 8:
-            raise UnsupportedError(
-                f"the {executable.backend} back end cannot take or return {shape.dtype}, which JAX packs; "
-                "convert it to 8 bits outside the function"
-            )
     original = executable.source.module if executable.source else lambda: executable.module
     with saving_reproducer(original, executable.backend, executable.options):
         loaded = interface.load_native(executable.backend, program, device)

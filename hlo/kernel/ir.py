@@ -126,7 +126,8 @@ class Compute(Node):
     """An elementwise op of HLO.
 
     `attributes` are HLO's, as sorted pairs. One more, `approximate`, says that the result is soon rounded to 16 bits
-    or fewer, so that a relative error of 2**-20 is good enough.
+    or fewer, so that a relative error of 2**-20 is good enough. Another, `exact`, is on the conversion of an f32 that
+    16 bits can hold.
     """
 
     opcode: str

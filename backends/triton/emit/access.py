@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from hlo.backends.triton.emit import assembly
-from hlo.backends.triton.emit.writer import Axes, Value, Writer
+from hlo.backends.triton.emit.writer import Axes, Cursor, Value, Writer
 from hlo.backends.triton.schedule.tensor_maps import memory_order, tensor_map
-from hlo.indexing import ZERO, Expr
-from hlo.kernel.analysis.accesses import only_feeds_tf32, traffic
+from hlo.indexing import ZERO, Expr, Var
+from hlo.kernel.analysis.accesses import only_feeds_tf32, packing, traffic
 from hlo.kernel.ir import Dot, Load, Store
 
 _LARGER_THAN_CACHE = 64 << 20  # bytes
@@ -17,12 +17,35 @@ _ATOMICS = {"add": "add", "maximum": "max", "minimum": "min", "and": "and", "or"
 
 
 def load(writer: Writer, node: Load) -> Value:
+    if (packed := packing(node)) and (words := _load_words(writer, node, *packed)):
+        return words
     tile = _load(writer, node)
     if node not in writer.schedule.in_registers:
         return tile
     dot = next(dot for dot in writer.kernel.axis_ops if node in dot.inputs)
     axes = (*(axis for axis in tile.axes if axis != dot.axis), dot.axis)
     return Value(writer.assign(assembly.in_registers(writer.assign(writer.broadcast(tile, axes)), node.dtype)), axes)
+
+
+def _load_words(writer: Writer, node: Load, axis: Var, count: int) -> Value | None:
+    """Reads each word once, in vectors, and repeats it in the registers of the thread that read it."""
+    block = writer.schedule.block(axis)
+    if block < count or (start := writer.cursors[axis].position - writer.lanes[axis].expr) % count != ZERO:
+        return None
+    axes = (*(other for other in writer.tile_axes(node.axes) if other != axis), axis)
+    if writer.lanes[axis] in start.variables:
+        return None
+    with writer.narrowed(axis, 0, block // count):
+        position = start + writer.lanes[axis].expr * count
+        writer.cursors[axis] = Cursor(position, axis.size - count - position)
+        pointer, mask = _pointer(writer, node, axes, [], whole=True)
+        if not writer.kernel.dots:  # a word's elements are as many as a thread has of the other arrays
+            pointer = Value(f"tl.max_contiguous({pointer.text}, {[1] * len(axes)})", axes)
+        once = ', eviction_policy="evict_first"' if node in writer.schedule.early else ""
+        tile = writer.assign(f"tl.load({pointer.text}{f', mask={mask}, other=0' if mask else ''}{once})")
+    for _ in range(count.bit_length() - 1):
+        tile = writer.assign(f"tl.interleave({tile}, {tile})")
+    return Value(tile, axes)
 
 
 def _load(writer: Writer, node: Load) -> Value:

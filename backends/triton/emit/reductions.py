@@ -92,7 +92,7 @@ def _exact_factors(writer: Writer, node: Reduce) -> Sequence[Node]:
     if not is_product or writer.holds(writer.margins([node.axis])):
         return ()
     are_narrow = all(
-        isinstance(x, Compute) and x.opcode == "convert" and is_narrow(x.inputs[0].dtype) for x in term.inputs
+        isinstance(x, Compute) and x.opcode == "convert" and (is_narrow(x.inputs[0].dtype) or x.attribute("exact")) for x in term.inputs
     )
     return term.inputs if are_narrow else ()
 

@@ -29,7 +29,7 @@ from hlo.backends.triton.schedule.plan import (
 from hlo.backends.triton.schedule.repacking import after_copies, repack
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
-from hlo.kernel.analysis.accesses import contiguous_run, is_f8, is_tf32, only_feeds_tf32, traffic
+from hlo.kernel.analysis.accesses import contiguous_run, element_bytes, is_f8, is_tf32, only_feeds_tf32, traffic
 from hlo.kernel.analysis.structure import analyse, own_axes, points, work
 from hlo.kernel.ir import AxisOp, Compute, Kernel, Load, Node, Store, reachable
 from hlo.ops import OPS
@@ -299,7 +299,7 @@ class _Product:
 
     def _styles(self, base: Schedule, runs: int) -> Iterator[tuple[Schedule, int]]:
         """Schedules for one tile, each with the number of its CTAs that a multiprocessor holds at once."""
-        stage = sum(_elements(load, base) * load.dtype.itemsize for load in self.loads)
+        stage = int(sum(_elements(load, base) * element_bytes(load) for load in self.loads))
         # An operand that is computed, or that the matrix units need in another order, is staged once more.
         staged = sum(_elements(side, base) * side.dtype.itemsize for side in self.sides if self.read_costs[side] > 1)
         staged *= 2 if self.main.precision in ("tf32x3", "bf16x3", "bf16x6") else 1
@@ -338,7 +338,7 @@ class _Product:
 
     def _waste(self, load: Load, schedule: Schedule) -> float:
         """How much longer a tile takes to read if its rows are shorter than a cache line."""
-        run = max(min(run, schedule.block(axis)) for axis, run in self.runs_along[load].items()) * load.dtype.itemsize
+        run = max(min(run, schedule.block(axis)) for axis, run in self.runs_along[load].items()) * element_bytes(load)
         return 1.0 if run >= LINE_BYTES else 1.35 if run >= LINE_BYTES // 2 else 1.6
 
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
@@ -348,7 +348,7 @@ class _Product:
         )
         flops *= 1 if schedule.block(self.rows) >= 16 * schedule.num_warps else 2  # too few rows for the fastest units
         loaded = sum(
-            _elements(load, schedule) * load.dtype.itemsize * self._waste(load, schedule) for load in self.loads
+            _elements(load, schedule) * element_bytes(load) * self._waste(load, schedule) for load in self.loads
         )
         flops *= math.prod(self.read_costs[side] for side in self.main.inputs)
         flops *= 16 if tile < 128 * schedule.num_warps else 1  # warps that have no tile of their own repeat the work

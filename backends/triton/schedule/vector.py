@@ -24,7 +24,7 @@ from hlo.backends.triton.schedule.plan import (
 )
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
-from hlo.kernel.analysis.accesses import contiguous_run, matrix_operands, traffic
+from hlo.kernel.analysis.accesses import contiguous_run, element_bytes, matrix_operands, traffic
 from hlo.kernel.analysis.structure import analyse, points, work
 from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
 
@@ -41,8 +41,8 @@ def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
     if structure.sequential != (main.axis,) or not main.axes or not matrix_operands(kernel):
         return None
     whole = [access for access in kernel.accesses if access.axes > main.axes]
-    matrices = [access for access in whole if isinstance(access, Load)]
-    if matrices != whole or sum(map(traffic, matrices)) < _SMALLEST_MATRIX:
+    matrices = sorted((access for access in whole if isinstance(access, Load)), key=lambda load: -traffic(load))
+    if len(matrices) < len(whole) or sum(map(traffic, matrices)) < _SMALLEST_MATRIX:
         return None
     vectors = [access for access in kernel.accesses if main.axis in access.axes and access not in whole]
     own = [axis for axis in structure.parallel if all(axis not in vector.axes for vector in vectors)]
@@ -64,16 +64,16 @@ def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
 
 def _plans(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]) -> Iterator[Plan]:
     matrices, depth, across = found
-    structure, size = analyse(kernel), matrices[0].dtype.itemsize
+    structure, size = analyse(kernel), element_bytes(matrices[0])
     share = floor_power(points(structure.parallel) / (0.9 * target.units))  # with one CTA to a multiprocessor
     # Each shape is the results for one CTA, its warps, and the elements of the matrices that a thread holds.
     if contiguous_run(matrices[0], depth) > 1:
         shapes = [(min(share, 4), 8, 32), (min(share, 8), 8, 64), (min(share, 4), 4, 64)]
     elif share * size >= LINE_BYTES:
-        width = LINE_BYTES // size
+        width = int(LINE_BYTES / size)
         shapes = [(width, 16, 64), (width, 8, 64), (width // 2, 8, 32)]
     else:
-        width = max(share, SECTOR_BYTES // size // (2 if 4 * share * size <= SECTOR_BYTES else 1))
+        width = max(share, int(SECTOR_BYTES / size) // (2 if 4 * share * size <= SECTOR_BYTES else 1))
         shapes = [(width, 16, 64), (width, 8, 64), (2 * width, 16, 64)]
     early = tuple(load for load in matrices if not any(isinstance(v, Indirect) for v in _variables(load)))
     for width, warps, per_thread in shapes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hlo.dtypes import F32
 from hlo.indexing import Division, Var
 from hlo.kernel.analysis.structure import points
-from hlo.kernel.ir import Buffer, Compute, Dot, Kernel, Load, Node, Reduce, Store
+from hlo.kernel.ir import Buffer, Compute, Dot, Kernel, Load, Node, Reduce, Store, axes_of, reachable
 
 
 def matrix_operands(kernel: Kernel) -> list[Load]:
@@ -19,7 +19,33 @@ def matrix_operands(kernel: Kernel) -> list[Load]:
     for number, side in enumerate(sides):
         while isinstance(side, Compute) and side.opcode == "convert":
             sides[number] = side = side.operands[0]
+        sides[number] = next((x for x in reachable([side]) if x.axes == side.axes and packing(x)), side)
     return [side for side in dict.fromkeys(sides) if isinstance(side, Load)]
+
+
+def packing(node: Node) -> tuple[Var, int] | None:
+    """For a load of integers that each hold several elements of an array: the axis of those, and how many."""
+    if not isinstance(node, Load) or not node.dtype.is_integer:
+        return None
+    for atom, coefficient in node.address.terms:
+        if coefficient != 1 or not isinstance(atom, Division) or atom.remainder or atom.divisor not in (2, 4, 8):
+            continue
+        axis = atom.base.atom
+        others = (node.address - atom.expr, *node.guard)
+        if (
+            isinstance(axis, Var)
+            and axis in node.axes
+            and axis not in axes_of(others)
+            and axis.size % atom.divisor == 0
+        ):
+            return axis, atom.divisor
+    return None
+
+
+def element_bytes(access: Load | Store) -> float:
+    """What one step along an axis takes of memory."""
+    packed = packing(access)
+    return access.dtype.itemsize / (packed[1] if packed else 1)
 
 
 def is_tf32(node: Node) -> bool:
@@ -40,6 +66,8 @@ def contiguous_run(access: Load | Store, axis: Var) -> int:
     stride = access.address.stride(axis)
     if stride is not None:
         return axis.size if abs(stride) == 1 else 1
+    if (packed := packing(access)) and packed[0] == axis:
+        return axis.size
     divisions = [division for division in access.address.divisions() if axis in division.variables]
     unit = any(
         abs(c) == 1 and (atom == axis or (atom in divisions and _is_low_digit(atom, axis)))
@@ -54,7 +82,7 @@ def _is_low_digit(atom: object, axis: Var) -> bool:
 
 def traffic(access: Load | Store) -> int:
     """The bytes that an access touches, each counted once."""
-    return min(points(access.axes), access.buffer.size) * access.dtype.itemsize
+    return int(min(points(access.axes) * element_bytes(access), access.buffer.size * access.dtype.itemsize))
 
 
 def bytes_moved(kernel: Kernel) -> int:

@@ -34,6 +34,8 @@ _ATTRIBUTES = ("direction", "order", "exponent_bits", "mantissa_bits")
 
 def apply(graph: Graph, op: Instruction, operands: Sequence[Node], *, approximate: bool = False) -> Node:
     """One elementwise op. Arithmetic on narrow floats gives an f32 that has yet to be rounded."""
+    if op.opcode == "convert" and marks.EXACT.is_on(op) and operands[0].dtype is F32 and is_narrow(op.dtype):
+        return graph.make(Compute, op.dtype, "convert", (operands[0],), (("exact", True),))
     if op.opcode == "convert":
         return graph.convert(operands[0], op.dtype)
     attributes = {key: op.attributes[key] for key in _ATTRIBUTES if key in op.attributes}
