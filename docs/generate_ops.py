@@ -17,6 +17,7 @@ _NOTES = {
     "divide": "an integer divided by zero has every bit set",
     "fft": "a [library call](linear-algebra.md), where there is one",
     "power": "an integer with a negative exponent gives 0, unless it is 1 or -1",
+    "ragged-dot": "a row in no group gives zeros; a negative size counts as zero",
     "reduce-window": "padding and dilation holes are skipped, as in XLA",
     "remainder": "an integer's remainder by zero is the integer",
     "rng-bit-generator": "the same bits as XLA on a CPU or GPU",
@@ -43,7 +44,8 @@ So do these [factorisations](linear-algebra.md): {factorizations}.
 
 ## Types
 
-Every back end runs {everywhere}. Kernels hold a complex array as two real ones.
+Every back end runs {everywhere}. Kernels hold a complex array as two real ones. A 4-bit array stays packed in
+arguments, results and the state of loops, and is unpacked inside the kernel that reads it, such as a product.
 
 Only the interpreter runs {interpreted}. That includes the scales of `jax.lax.scaled_dot`.
 

@@ -9,6 +9,7 @@ from hlo.passes import boundaries, expand
 from hlo.passes.attention.fuse import fuse_attention
 from hlo.passes.expand.complex_copies import expand_complex_copies
 from hlo.passes.expand.dot_operands import convert_dot_operands
+from hlo.passes.expand.ragged_dots import fuse_ragged_dots
 from hlo.passes.fusion.concatenations import split_concatenations
 from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
@@ -57,6 +58,7 @@ FUSE: list[tuple[str, Pass]] = [
     ("update-predication", predicate_updates),
     ("attention-fusion", fuse_attention),
     ("concatenate-splitter", split_concatenations),
+    ("ragged-dot-fusion", fuse_ragged_dots),
     ("result-reshape-bitcaster", bitcast_reshaped_results),
     ("priority-fusion", fuse),
 ]

@@ -28,7 +28,7 @@ class MaskedAxis(NamedTuple):
 
 def masked_axis(kernel: Kernel) -> MaskedAxis | None:
     """An axis of a product's result that is only summed over, with the masks under which those sums gain nothing."""
-    summed = (op.axis for op in kernel.axis_ops if any(op.axis in dot.axes for dot in kernel.dots))
+    summed = (op.axis for op in kernel.axis_ops if op in kernel.dots or any(op.axis in dot.axes for dot in kernel.dots))
     for axis in dict.fromkeys(summed):
         if kernel.split or axis.size <= _BLOCK or any(axis in store.axes for store in kernel.stores):
             continue

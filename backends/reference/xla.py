@@ -18,6 +18,7 @@ from hlo.ir import Computation, Instruction, Module
 from hlo.passes import pipeline
 from hlo.passes.expand.complex_types import bitcast_as_logical_ops
 from hlo.passes.expand.matrices.rewriter import expand_factorizations
+from hlo.passes.expand.ragged_dots import remove_ragged_dots
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
 from hlo.shape import Shape, array
@@ -45,6 +46,7 @@ def _for_xla(module: Module) -> Module:
     module = module.clone()
     expand(module, {"bitcast": bitcast_as_logical_ops})
     expand_factorizations(module)
+    remove_ragged_dots(module)
     callee = module.entry
     arguments = [_parameters(builder, parameter.shape) for parameter in callee.parameters]
     result = builder.op("call", *arguments, to_apply=callee)

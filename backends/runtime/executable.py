@@ -155,7 +155,7 @@ def to_physical(array: Array, shape: Shape) -> Array:
     """
     if shape.dtype.bits == 4:
         codes = np.pad(np.ravel(array).view(np.uint8) & 15, (0, shape.size % 2))
-        return codes[::2] | codes[1::2] << 4
+        return np.asarray(codes[::2] | codes[1::2] << 4)
     return np.ascontiguousarray(array.transpose(shape.layout[::-1])).reshape(-1)
 
 
@@ -164,7 +164,7 @@ def from_physical(memory: Array, shape: Shape) -> Array:
     if not shape.nbytes:
         return np.zeros(shape.dims, shape.dtype.numpy)
     if shape.dtype.bits == 4:
-        pairs = memory.reshape(-1, 1).view(np.uint8).reshape(-1, 1) >> np.uint8([0, 4]) & 15
+        pairs: Array = memory.reshape(-1).view(np.uint8)[:, None] >> np.array([0, 4], np.uint8) & 15
         return pairs.reshape(-1)[: shape.size].view(shape.dtype.numpy).reshape(shape.dims)
     major_first = shape.layout[::-1]
     stored = memory.reshape(-1).view(shape.dtype.numpy).reshape([shape.dims[dim] for dim in major_first])

@@ -58,6 +58,8 @@ def jaxpr_to_stablehlo(jaxpr: Any, name: str, host: Host | None) -> Any:
         (jax.lax.erfc_p, _lower_erfc),
         *linalg.LOWERINGS,
     )
+    if not (host and is_partitioned_automatically(host.context)):  # the generic rule multiplies by every group
+        overrides += ((lax.ragged_dot_general_p, lax._ragged_dot_general_lower),)
     if host:
         overrides = (*_rules_for_host(host, dict(overrides)), *overrides)
     signature = {"in_avals": jaxpr.in_avals}

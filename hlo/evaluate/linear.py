@@ -11,6 +11,7 @@ from hlo.evaluate.movement import along
 from hlo.evaluate.values import SHORT_FOLD, Array, Value, convert, native, widen, widest
 from hlo.evaluate.windows import taps
 from hlo.ir import Instruction
+from hlo.ragged_dots import RaggedDims
 
 
 def _factors(op: Instruction, *operands: Array) -> list[Array]:
@@ -44,6 +45,30 @@ def _dot(op: Instruction, lhs: Array, rhs: Array) -> Array:
     for k in range(lhs.shape[-1]):
         total += multiply(lhs[:, :, k, None], rhs[:, None, k])
     return convert(total, op.dtype).reshape(op.dims)
+
+
+def _ragged_dot(op: Instruction, lhs: Array, rhs: Array, sizes: Array) -> Array:
+    """A row in no group gives zeros. A negative size counts as zero."""
+    dims = RaggedDims.of(op.attributes, lhs.ndim, rhs.ndim)
+    if dims.mode == "batch":
+        return _dot(op, lhs, rhs)
+    outer, length, groups = [lhs.shape[dim] for dim in dims.outer], lhs.shape[dims.ragged], sizes.shape[-1]
+    ends = np.broadcast_to(sizes.astype(float).clip(0).cumsum(-1), (*outer, groups))
+    owners = (ends[..., None, :] <= np.arange(length)[:, None]).sum(-1)
+    walked = [lhs.shape[dim] for dim in dims.walked]
+    owners = np.broadcast_to(owners.reshape(owners.shape + (1,) * (len(walked) - owners.ndim)), walked)
+    owners = _grouped(owners, range(len(dims.batch[0])), range(len(dims.batch[0]), len(walked)))
+    lhs, rhs = _factors(op, lhs, rhs)
+    lhs = _grouped(lhs, dims.batch[0], dims.free[0], dims.contracting[0])
+    rhs = _grouped(rhs, dims.batch[1], dims.group, dims.contracting[1], dims.free[1])
+    result = np.zeros((groups if dims.mode == "contracting" else 1, *lhs.shape[:2], rhs.shape[-1]), lhs.dtype)
+    for item, group in np.ndindex(len(lhs), groups):
+        own = owners[item] == group
+        if dims.mode == "free":
+            result[0, item, own] = lhs[item, own] @ rhs[item, group]
+        else:
+            result[group, item] = lhs[item][:, own] @ rhs[item, 0, own]
+    return convert(result, op.dtype).reshape(op.dims)
 
 
 def _convolution(op: Instruction, x: Array, kernel: Array) -> Array:
@@ -114,4 +139,5 @@ RULES: dict[str, Callable[..., Value]] = {
     "dot": _dot,
     "fft": _fft,
     "triangular-solve": lambda op, a, b: convert(triangular_solve(op.attributes, a, b), op.dtype),
+    "ragged-dot": _ragged_dot,
 }

@@ -4,6 +4,7 @@ from hlo import custom_calls, dtypes
 from hlo.dtypes import DType
 from hlo.ops.checks import Attributes, Operands, given_array, require, require_dimensions, without
 from hlo.ops.reductions import window_positions
+from hlo.ragged_dots import RaggedDims
 from hlo.shape import Shape, array, tuple_of
 
 _TRANSPOSES = ("NO_TRANSPOSE", "TRANSPOSE", "ADJOINT")
@@ -32,6 +33,23 @@ def dot(operands: Operands, attributes: Attributes, stated: Shape | None) -> Sha
         lhs_contracted == rhs_contracted, "the contracted sizes {} and {} must be equal", lhs_contracted, rhs_contracted
     )
     return array(_product_type(operands, stated), lhs_batch + lhs_free + rhs_free)
+
+
+def ragged_dot(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:
+    (lhs, rhs, sizes), ragged = operands, attributes["lhs_ragged_dims"]
+    require(len(ragged) == 1 and 0 <= ragged[0] < lhs.rank, "lhs_ragged_dims={} must be one dimension", ragged)
+    require(sizes.dtype.is_integer and sizes.rank, "the groups' sizes must be a list of integers, not {}", sizes)
+    dims = RaggedDims.of(attributes, lhs.rank, rhs.rank)
+    require_dimensions("rhs_group_dims with the others", (*dims.batch[1], *dims.contracting[1], *dims.group), rhs.rank)
+    plain = dot([lhs, rhs], attributes, stated)
+    groups, outer = [rhs.dims[dim] for dim in dims.group], [lhs.dims[dim] for dim in dims.outer]
+    wanted = [sizes.dims[-1]] * (dims.mode == "free")
+    require(groups == wanted, "rhs_group_dims must have the sizes {}, not {}", wanted, groups)
+    require(
+        sizes.rank == 1 or list(sizes.dims[:-1]) == outer, "{} must be one list of sizes, or {} lists", sizes, outer
+    )
+    own = [lhs.dims[dim] for dim in (*dims.batch[0], *dims.free[0])] + [rhs.dims[dim] for dim in dims.free[1]]
+    return array(plain.dtype, [sizes.dims[-1]] * (dims.mode == "contracting") + own)
 
 
 def convolution(operands: Operands, attributes: Attributes, stated: Shape | None) -> Shape:

@@ -48,7 +48,7 @@ _UNCHECKED = """
     all-gather all-gather-done all-gather-start all-reduce all-reduce-done all-reduce-start all-to-all all-to-all-done
     all-to-all-start async-done async-start async-update call-done call-start collective-broadcast collective-permute
     collective-permute-done collective-permute-start collective-reduce copy-done copy-start custom-call-done
-    custom-call-start dynamic-reshape fusion-done fusion-start infeed outfeed ragged-all-to-all ragged-dot recv
+    custom-call-start dynamic-reshape fusion-done fusion-start infeed outfeed ragged-all-to-all recv
     recv-done reduce-scatter reduce-scatter-done reduce-scatter-start rng rng-get-and-update-state scaled-dot send
     send-done set-dimension-size stochastic-convert
 """
@@ -151,6 +151,7 @@ _ROWS = (
     OpDef("convolution", 2, linear.convolution, required=("dim_labels",), flops=2),
     OpDef("dot", 2, linear.dot, flops=2),
     OpDef("fft", 1, linear.fft, INEXACT, ("fft_type", "fft_length"), flops=5),
+    OpDef("ragged-dot", 3, linear.ragged_dot, required=("lhs_ragged_dims",), flops=2),
     OpDef("triangular-solve", 2, linear.triangular_solve, INEXACT, flops=2),
     OpDef("tuple", 0, structure.make_tuple, ANY, variadic=True),
     OpDef("get-tuple-element", 1, structure.get_tuple_element, ANY, ("index",)),

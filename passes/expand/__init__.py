@@ -8,6 +8,7 @@ from hlo.passes.expand.empty import eliminate_empty_arrays
 from hlo.passes.expand.fft import expand_fft
 from hlo.passes.expand.linear_algebra import expand_cholesky, expand_triangular_solve
 from hlo.passes.expand.matrices.rewriter import rewrite_linear_algebra
+from hlo.passes.expand.ragged_dots import expand_ragged_dots
 from hlo.passes.expand.random_bits import expand_rng_bit_generator
 from hlo.passes.expand.scalar_computations import flatten_combiners, inline_maps
 from hlo.passes.expand.scan_op import expand_scan_op
@@ -26,6 +27,7 @@ PASSES: dict[str, Pass] = {
     "sharding-remover": remove_annotations,
     "scan-expander": expand_scan_op,
     "batchnorm_expander": expand_batch_norm,
+    "ragged-dot-expander": expand_ragged_dots,
     "zero_sized_hlo_elimination": eliminate_empty_arrays,
     "scalar-operand-expander": broadcast_scalar_operands,
     "linear-algebra-rewriter": rewrite_linear_algebra,

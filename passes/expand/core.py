@@ -19,7 +19,7 @@ KERNEL_OPCODES = (
     (ELEMENTWISE - {"complex"})
     | {"iota", "copy", "broadcast", "reshape", "transpose", "slice", "reverse", "pad", "concatenate"}
     | {"gather", "scatter", "dynamic-slice", "dynamic-update-slice"}
-    | {"reduce", "reduce-window", "sort", "dot", "convolution"}
+    | {"reduce", "reduce-window", "sort", "dot", "ragged-dot", "convolution"}
 )
 # No expansion leaves one of these, whatever its type or shape.
 EXPANDED_OPCODES = frozenset(

@@ -149,7 +149,7 @@ class _Rewriter:
 
 def _operand_type(op: Instruction, operand: Instruction) -> DType | None:
     """A product with floats takes its 4-bit side as floats that the matrix units have."""
-    if op.opcode not in ("dot", "convolution"):
+    if op.opcode not in ("dot", "ragged-dot", "convolution"):
         return None
     floats = [x.dtype for x in op.operands if x.dtype.is_float and x.dtype.bits > 8]
     return floats[0] if floats else BF16 if operand.dtype is F4E2M1FN else None

@@ -13,7 +13,6 @@ pytestmark = needs_corpus
 
 NAMES = sorted(path.stem for path in (CORPUS / "xla").glob("*.hlo"))
 DYNAMIC = {"bool_compare"}
-FOUR_BITS = {"loop_broadcast_non_scalar_constant_s4"}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -24,8 +23,8 @@ def test_a_file_runs_as_in_the_oracle(backend: str, name: str) -> None:
     module = parse((CORPUS / "xla" / f"{name}.hlo").read_text("utf-8"))
     leaves = [leaf for parameter in module.entry.parameters for _, leaf in parameter.shape.leaves()]
     arguments = [noise(*leaf.dims, dtype=leaf.dtype.numpy, seed=seed) for seed, leaf in enumerate(leaves)]
-    if name in DYNAMIC or (name in FOUR_BITS and backend != "interpreter"):
-        with pytest.raises(UnsupportedError, match="dynamic shapes" if name in DYNAMIC else "s4"):
+    if name in DYNAMIC:
+        with pytest.raises(UnsupportedError, match="dynamic shapes"):
             run(module, backend, arguments)
         return
     actual, expected = (run(module, way, arguments) for way in (backend, "oracle"))

@@ -14,7 +14,8 @@ SEEN = []
 
 
 def note(tag, *values):
-    jax.debug.callback(lambda *xs: SEEN.append((tag, *(np.asarray(x).tolist() for x in xs))), *values, ordered=True)
+    """JAX keeps the order only among callbacks of one kind, so this is of the same kind as `ask`."""
+    io_callback(lambda *xs: SEEN.append((tag, *(np.asarray(x).tolist() for x in xs))), None, *values, ordered=True)
 
 
 def note_if(condition, tag, *values):
@@ -109,6 +110,16 @@ def assert_one_loop_of_ours(fn, *args):
     lowered = hlo_jit(fn).lower(*args)
     assert sum(" while(" in part.text for part in lowered.survey().parts) == 1
     assert lowered.compile()._compiled.as_text().count(" while(") <= 1
+
+
+def test_a_print_fires_only_under_its_condition(capsys):
+    def step(i, y):
+        lax.cond(i % 40 == 7, lambda: jax.debug.print("at {}: {}", i, y, ordered=True), lambda: None)
+        return y + i
+
+    assert hlo_jit(lambda y: lax.fori_loop(0, 50, step, y))(0) == 1225
+    jax.effects_barrier()
+    assert capsys.readouterr().out == "at 7: 21\nat 47: 1081\n"
 
 
 def test_error_if_raises_its_message_from_a_nested_loop():

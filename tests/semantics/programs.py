@@ -216,6 +216,7 @@ _add(
 _add("scalars", lambda x: (lax.clamp(F32(0), x, F32(1)), x.sum(), lax.select(x > 0, x, -x), lax.rev(x, ())), noise())
 _add("scalar_bounds", lambda x, low: (lax.clamp(low, x, F32(1)), lax.select(low > 0, x, -x)), noise(5), noise())
 _add("switch_out_of_range", lambda i, x: lax.switch(i, [jnp.sin, jnp.cos, jnp.abs], x), np.array(7, np.int32), noise(3))
+_add("ragged_dot", lax.ragged_dot, noise(9, 5), noise(3, 5, 4), np.int32([2, 0, 6]))
 _add("barrier", lambda x: lax.optimization_barrier((x + 1, x))[0] * 2, noise(3))
 
 _TEXTS = {

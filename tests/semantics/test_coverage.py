@@ -55,7 +55,7 @@ def test_an_unknown_op_is_refused_with_its_source_line(backend: str, line: str, 
         hlo.compile(f"main {{ x = f32[2] parameter(0) y = {line}, {SOURCE} }}", backend)
 
 
-@pytest.mark.parametrize("dtype", ["s4", "u4", "f4e2m1fn", "f8e4m3fnuz"])
+@pytest.mark.parametrize("dtype", ["f8e3m4", "f8e4m3fnuz"])
 def test_rare_types_run_in_the_interpreter_alone(dtype: str) -> None:
     text = f"""main {{
       x = f32[2] parameter(0)

@@ -83,7 +83,7 @@ def test_passes_take_either_spelling_and_show_their_work(opt) -> None:
         ("x = f32[] infeed()", (), "the op infeed is not supported"),
         ("x = f32[1000000,1000000,100] parameter(0)", INTERPRET, "the limit on a run's memory"),
         ("x = f32[1000000,1000000,100] iota(), iota_dimension=0", INTERPRET, "the limit is"),
-        ("x = s4[2] parameter(0)", ("--run", "--platform=cpu"), "the cpu back end has no type s4"),
+        ("x = s2[2] parameter(0)", ("--run", "--platform=cpu"), "the cpu back end has no type s2"),
         (DOUBLE, (*INTERPRET, "--inputs", "missing.npy"), "cannot read missing.npy"),
         (DOUBLE, (*INTERPRET, "--inputs", "input.hlo"), "is not a whole .npy or .npz file"),
     ],

@@ -9,7 +9,7 @@ from hlo.backends.triton.emit import assembly
 from hlo.backends.triton.emit.writer import Axes, Cursor, Value, Writer
 from hlo.backends.triton.schedule.tensor_maps import memory_order, tensor_map
 from hlo.indexing import ZERO, Expr, Var
-from hlo.kernel.analysis.accesses import only_feeds_tf32, packing, traffic
+from hlo.kernel.analysis.accesses import only_feeds_tf32, packing, traffic, unmasked
 from hlo.kernel.ir import Dot, Load, Store
 
 _LARGER_THAN_CACHE = 64 << 20  # bytes
@@ -22,7 +22,7 @@ def load(writer: Writer, node: Load) -> Value:
     tile = _load(writer, node)
     if node not in writer.schedule.in_registers:
         return tile
-    dot = next(dot for dot in writer.kernel.axis_ops if node in dot.inputs)
+    dot = next(dot for dot in writer.kernel.axis_ops if node in map(unmasked, dot.inputs))
     axes = (*(axis for axis in tile.axes if axis != dot.axis), dot.axis)
     return Value(writer.assign(assembly.in_registers(writer.assign(writer.broadcast(tile, axes)), node.dtype)), axes)
 
@@ -49,7 +49,7 @@ def _load_words(writer: Writer, node: Load, axis: Var, count: int) -> Value | No
 
 
 def _load(writer: Writer, node: Load) -> Value:
-    feeds_dot = any(isinstance(dot, Dot) and node in dot.inputs for dot in writer.kernel.axis_ops)
+    feeds_dot = any(isinstance(dot, Dot) and node in map(unmasked, dot.inputs) for dot in writer.kernel.axis_ops)
     order = writer.tile_axes(node.axes)
     if feeds_dot:  # the matrix units take either order from shared memory, so keep the one in memory
         order = memory_order(node, writer.schedule)

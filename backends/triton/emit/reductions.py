@@ -9,7 +9,7 @@ from hlo.backends.triton.emit import assembly, elementwise
 from hlo.backends.triton.emit.elementwise import TYPES, literal
 from hlo.backends.triton.emit.writer import Axes, Value, Writer
 from hlo.dtypes import F32
-from hlo.kernel.analysis.accesses import is_f8, is_tf32
+from hlo.kernel.analysis.accesses import is_f8, is_tf32, unmasked
 from hlo.kernel.analysis.nest import Loop
 from hlo.kernel.analysis.structure import downstream, exponential_of
 from hlo.kernel.ir import AxisOp, Compute, Dot, Function, Load, Node, Pick, Reduce, Scan
@@ -68,7 +68,8 @@ def _dot_side(writer: Writer, node: Dot, side: Node, axes: Axes) -> str:
     if is_f8(node) and not writer.helpers.has_f8:
         return writer.assign(elementwise.f8_to_f16(tile, side.dtype, writer.assign))
     # The matrix units truncate, which makes every product a little too small. A copy in scratch is rounded already.
-    is_rounded = side in writer.rounded or (isinstance(side, Load) and side.buffer.role == "scratch")
+    source = unmasked(side)
+    is_rounded = source in writer.rounded or (isinstance(source, Load) and source.buffer.role == "scratch")
     return writer.assign(assembly.nearest_tf32(tile)) if is_tf32(node) and not is_rounded else tile
 
 
@@ -92,7 +93,8 @@ def _exact_factors(writer: Writer, node: Reduce) -> Sequence[Node]:
     if not is_product or writer.holds(writer.margins([node.axis])):
         return ()
     are_narrow = all(
-        isinstance(x, Compute) and x.opcode == "convert" and (is_narrow(x.inputs[0].dtype) or x.attribute("exact")) for x in term.inputs
+        isinstance(x, Compute) and x.opcode == "convert" and (is_narrow(x.inputs[0].dtype) or x.attribute("exact"))
+        for x in term.inputs
     )
     return term.inputs if are_narrow else ()
 

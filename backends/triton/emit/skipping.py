@@ -34,7 +34,8 @@ def masked_trips(writer: Writer, loop: Loop, accumulators: Accumulators, emit: E
     counter = Var(writer.fresh("trip"), 0, axis.size // block - 1)
     known = tuple((mask.condition, mask.live) for mask in masks)
     yield Trips(f"for {counter} in range({whole_start}, {whole_end}):", trips.cursor(writer, axis, counter.expr), known)
-    yield _around(writer, axis, live_start, whole_start, whole_end, live_end)
+    is_stretch = masks and all(mask.condition.inputs for mask in masks)  # then it has a block at each end, at most
+    yield _around(writer, axis, live_start, whole_start, whole_end, live_end, 1 if is_stretch else None)
     # A row whose every score is -inf is NaN however many blocks it takes in, unless a select follows the weights.
     floors = {shift: floor for shift, floor in floors.items() if floor > -math.inf or accumulators.selects_weights}
     if masks and floors:

@@ -29,7 +29,15 @@ from hlo.backends.triton.schedule.plan import (
 from hlo.backends.triton.schedule.repacking import after_copies, repack
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
-from hlo.kernel.analysis.accesses import contiguous_run, element_bytes, is_f8, is_tf32, only_feeds_tf32, traffic
+from hlo.kernel.analysis.accesses import (
+    contiguous_run,
+    element_bytes,
+    is_f8,
+    is_tf32,
+    only_feeds_tf32,
+    traffic,
+    unmasked,
+)
 from hlo.kernel.analysis.structure import analyse, own_axes, points, work
 from hlo.kernel.ir import AxisOp, Compute, Kernel, Load, Node, Store, reachable
 from hlo.ops import OPS
@@ -178,7 +186,10 @@ class _Product:
         splittable = (axis for axis in (self.rows, self.columns) if axis in self.structure.splittable)
         self.spread = next((axis for axis in splittable if axis.size > _WIDEST_ROW), None)
         self.has_other_loops = not {self.rows, self.columns, self.depth}.issuperset(self.structure.sequential)
-        self.sides = list(dict.fromkeys(side for dot in self.dots for side in dot.inputs))
+        self.sides = list(dict.fromkeys(unmasked(side) for dot in self.dots for side in dot.inputs))
+        # The batch of a ragged product shares out one sum, in stretches whose bounds are known only at run time.
+        self.is_ragged = all(unmasked(side) is not side for side in self.main.inputs)
+        self.shares = points(self.main.axes - {self.rows, self.columns}) if self.is_ragged else 1
         feeding = reachable(self.sides)
         self.loads = [node for node in feeding if isinstance(node, Load) and self.depth in node.axes]
         after = [node for node in kernel.nodes if {self.rows, self.columns} <= node.axes]
@@ -208,7 +219,7 @@ class _Product:
     def options(self, tile: Tile) -> Iterator[_Option]:
         transposed = tuple(x for x in self.sides if isinstance(x, Load) and self.read_costs[x] == _THROUGH_REGISTERS)
         base = Schedule(self._blocks(tile), self.structure.parallel, tile.warps, in_registers=transposed)
-        base = replace(base, group=self._group(base))
+        base = replace(base, group=self._group(base), skips=self.is_ragged)
         if self._accumulator_bytes(base) > tile.warps * _ACCUMULATOR_BYTES_PER_WARP // self._register_cost():
             return
         is_plain = self.main.left.dtype.bits == 16 and all(self.read_costs[side] == 1 for side in self.sides)
@@ -287,12 +298,12 @@ class _Product:
         return schedule.ctas * (schedule.count(self.spread) if self.spread else 1)
 
     def _trips(self, schedule: Schedule, runs: int) -> int:
-        return -(-schedule.count(self.depth) // runs)
+        return -(-schedule.count(self.depth) // (runs * self.shares))
 
     def _runs(self, schedule: Schedule) -> list[int]:
         """Into how many runs the sum might be split, so as to fill the machine once or twice over."""
         is_only_sum = all(dot.axis == self.depth for dot in self.dots)  # the kernel that combines runs takes no product
-        if self.spread or not is_only_sum or self.depth not in self.structure.splittable:
+        if self.spread or self.is_ragged or not is_only_sum or self.depth not in self.structure.splittable:
             return [1]
         fills = (times * self.target.units // schedule.ctas for times in (1, 2, 3))
         return sorted({1, *(max(min(runs, schedule.count(self.depth) // 4), 1) for runs in fills)})
@@ -325,7 +336,7 @@ class _Product:
         """The next tile's operands load while this one is finished, so the epilogue needs room of its own."""
         others = (node for node in self.kernel.axis_ops if node is not self.main and node.axis != self.spread)
         # Triton no longer overlaps the products if there are several.
-        if any(others) or self.has_other_loops or len(base.blocks) != 3:
+        if any(others) or self.is_ragged or self.has_other_loops or len(base.blocks) != 3:
             return None
         pieces = max(base.pieces, 2) if base.block(self.columns) >= 128 and self.spread != self.columns else 1
         room = base.block(self.rows) * base.block(self.columns) // pieces * max(2, self._epilogue_bytes(runs))
@@ -350,7 +361,7 @@ class _Product:
         loaded = sum(
             _elements(load, schedule) * element_bytes(load) * self._waste(load, schedule) for load in self.loads
         )
-        flops *= math.prod(self.read_costs[side] for side in self.main.inputs)
+        flops *= math.prod(self.read_costs[unmasked(side)] for side in self.main.inputs)
         flops *= 16 if tile < 128 * schedule.num_warps else 1  # warps that have no tile of their own repeat the work
         memory = self.memory_seconds * self._waste(max(self.loads, key=traffic), schedule) if self.loads else 0
         trip = max(

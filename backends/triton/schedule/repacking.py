@@ -9,7 +9,7 @@ from hlo.backends.triton.schedule.plain import plans
 from hlo.backends.triton.schedule.plan import LINE_BYTES, VECTOR_BYTES, Plan
 from hlo.backends.triton.targets import GpuTarget
 from hlo.dtypes import F32
-from hlo.kernel.analysis.accesses import is_tf32
+from hlo.kernel.analysis.accesses import is_tf32, unmasked
 from hlo.kernel.analysis.structure import own_axes
 from hlo.kernel.ir import Dot, Kernel, Node
 from hlo.kernel.lower.graph import Graph
@@ -18,7 +18,7 @@ from hlo.kernel.transform.rewrites import scratch_end, through_scratch
 
 def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
     """A kernel that copies one side of `dot`, and the rest. The copy serves that product alone, or all users."""
-    own = own_axes(kernel, dot)[side is dot.right]
+    own = own_axes(kernel, dot)[side in (dot.right, unmasked(dot.right))]
     minor = own if dot.precision == "highest" else dot.axis  # plain arithmetic shares out the results, not the sum
     order = sorted((axis for axis in kernel.axes if axis in side.axes), key=lambda axis: axis == minor)
     size = side.dtype.itemsize

@@ -17,8 +17,9 @@ from hlo.backends.runtime.program import Argument, Code, FusionCode, Launch, Pla
 from hlo.backends.triton.loading import load
 from hlo.dtypes import component
 from hlo.errors import OutOfMemoryError
+from hlo.indexing import ZERO
 from hlo.ir import Instruction
-from hlo.kernel.ir import Indirect, Kernel, Load, reachable
+from hlo.kernel.ir import Condition, Indirect, Kernel, Load, Store, reachable
 from hlo.passes.fusion import kinds
 from hlo.passes.fusion.kinds import in_place_pairs
 from hlo.passes.options import Options
@@ -115,8 +116,9 @@ def _is_disturbed(rounds: NDArray[np.int64]) -> bool:
 def index_limits(fusion: Instruction, options: Options) -> dict[int, int]:
     """For each operand that holds indices, how many places they pick from. Small ones would all hit the cache."""
     lowered, limits = kinds.lowered(fusion, options), dict[int, int]()
-    for access in lowered.accesses if isinstance(lowered, Kernel) else ():
-        for index in (variable for variable in access.address.variables if isinstance(variable, Indirect)):
+    for node in lowered.nodes if isinstance(lowered, Kernel) else ():
+        expr = node.address if isinstance(node, Load | Store) else node.expr if isinstance(node, Condition) else ZERO
+        for index in (variable for variable in expr.variables if isinstance(variable, Indirect)):
             loads = (node for node in reachable([index.node]) if isinstance(node, Load) and node.dtype.is_integer)
             for number in (node.buffer.number for node in loads):
                 limits[number] = max(index.high + 1, limits.get(number, 1))

@@ -5,7 +5,20 @@ from __future__ import annotations
 from hlo.dtypes import F32
 from hlo.indexing import Division, Var
 from hlo.kernel.analysis.structure import points
-from hlo.kernel.ir import Buffer, Compute, Dot, Kernel, Load, Node, Reduce, Store, axes_of, reachable
+from hlo.kernel.ir import (
+    Buffer,
+    Compute,
+    Condition,
+    Constant,
+    Dot,
+    Kernel,
+    Load,
+    Node,
+    Reduce,
+    Store,
+    axes_of,
+    reachable,
+)
 
 
 def matrix_operands(kernel: Kernel) -> list[Load]:
@@ -13,7 +26,7 @@ def matrix_operands(kernel: Kernel) -> list[Load]:
     sides: list[Node] = []
     for node in kernel.axis_ops:
         if isinstance(node, Dot):
-            sides += node.inputs
+            sides += map(unmasked, node.inputs)
         elif isinstance(node, Reduce) and isinstance(term := node.operands[0], Compute) and term.opcode == "multiply":
             sides += [a for a, b in (term.operands, term.operands[::-1]) if node.axis in b.axes and b.axes < a.axes]
     for number, side in enumerate(sides):
@@ -21,6 +34,17 @@ def matrix_operands(kernel: Kernel) -> list[Load]:
             sides[number] = side = side.operands[0]
         sides[number] = next((x for x in reachable([side]) if x.axes == side.axes and packing(x)), side)
     return [side for side in dict.fromkeys(sides) if isinstance(side, Load)]
+
+
+def unmasked(node: Node) -> Node:
+    """The load, if the node is one that is zero outside a stretch whose bounds are read from data. Else the node."""
+    if not (isinstance(node, Compute) and node.opcode == "select"):
+        return node
+    mask, inside, outside = node.operands
+    bounds = mask.operands if isinstance(mask, Compute) and mask.opcode == "and" else ()
+    is_stretch = bounds and all(isinstance(bound, Condition) and bound.inputs for bound in bounds)
+    is_zero = isinstance(outside, Constant) and not any(outside.bits)
+    return inside if is_stretch and is_zero and isinstance(inside, Load) else node
 
 
 def packing(node: Node) -> tuple[Var, int] | None:
@@ -58,7 +82,8 @@ def is_f8(dot: Dot) -> bool:
 
 
 def only_feeds_tf32(kernel: Kernel, node: Node) -> bool:
-    return all(is_tf32(user) for user in kernel.nodes if node in user.inputs)
+    users = (user for user in kernel.nodes if node in user.inputs)
+    return all(only_feeds_tf32(kernel, user) if unmasked(user) is node else is_tf32(user) for user in users)
 
 
 def contiguous_run(access: Load | Store, axis: Var) -> int:
