@@ -103,7 +103,7 @@ def _in_library_form(rule: Rule, op: Instruction, *operands: Array) -> Sequence[
 
 
 _ON_CHIP: dict[str, Rule] = {
-    "cholesky": lambda op, a: [linear.cholesky(a, lower=True)],
+    "cholesky": lambda op, a: [np.tril(linear.cholesky(a, lower=True))],
     "solve": _solve,
     "lu": _lu,
     "qr": _qr,

@@ -52,7 +52,7 @@ CHOLESKY = """\
         pivot = $root(square)
         across = tl.where(column == k, pivot, across * reciprocal(pivot))
         a = tl.where(row > k, a - tl.permute(across, (0, 2, 1)) * across, tl.where(row == k, across, a))
-    a = tl.where(square > 0, tl.where(row <= column, a, 0), float("nan"))
+    a = tl.where(row <= column, tl.where(square > 0, a, float("nan")), 0)
     tl.store(factor + at, tl.permute(a, (0, 2, 1)), inside)
 """
 

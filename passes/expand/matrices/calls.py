@@ -9,7 +9,10 @@ from hlo.dtypes import S32, DType
 from hlo.passes.expand.expression import Expr, concatenate, stack, where
 from hlo.passes.expand.linear_algebra import conjugate
 from hlo.passes.expand.matrices.scalars import nan_where, times
+from hlo.passes.simplify.match import scalar_source
 from hlo.shape import array, tuple_of
+
+_FEW = 4  # times fewer than the rows
 
 Item = tuple[DType, tuple[int, ...]]  # the type and dimensions of one item of a batch
 
@@ -92,10 +95,11 @@ class Library:
 
     def cholesky(self, a: Expr) -> Expr:
         factor, status = self._call("potrf", [a], [_like(a), _STATUS])
-        return nan_where(status.differs(0), where(a.positions(-2) >= a.positions(-1), factor, 0))
+        return where(a.positions(-2) >= a.positions(-1), nan_where(status.differs(0), factor), 0)
 
     def solve(self, a: Expr, b: Expr, *, left: bool, lower: bool, transposed: bool, unit_diagonal: bool) -> Expr:
-        if not _is_transposed(a):  # read it as it lies
+        # For a few right-hand sides the triangle is read as it lies. For many, cuBLAS's usual case repays a copy.
+        if _FEW * math.prod(b.dims) <= math.prod(a.dims) and not _is_transposed(a):
             a, lower, transposed = a.swap(-1, -2), not lower, not transposed
         return self._call("trsm", [a, b], [_like(b)], **_solve_attributes(left, lower, transposed, unit_diagonal))[0]
 
@@ -128,9 +132,13 @@ class Library:
 
 
 def _is_transposed(a: Expr) -> bool:
+    """As the result of a factorisation is, behind any masks."""
     op = a.instruction
-    while op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple":
-        op = op.operands[0].operands[op.attributes["index"]]
+    while op.opcode == "select" or (op.opcode == "get-tuple-element" and op.operands[0].opcode == "tuple"):
+        if op.opcode == "select":
+            op = op.operands[1 if scalar_source(op.operands[1]) is None else 2]
+        else:
+            op = op.operands[0].operands[op.attributes["index"]]
     return op.opcode == "transpose" and op.attributes["dimensions"][-2] == a.rank - 1
 
 

@@ -14,6 +14,7 @@ from hlo.passes.expand.matrices.methods import Method, choose, fft_library
 from hlo.passes.expand.matrices.scalars import nan_where, times
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
+from hlo.passes.simplify.match import as_broadcast, iota_dimension, is_positive_zero
 from hlo.passes.target import Target
 from hlo.routines import reads_lower_triangle
 
@@ -31,6 +32,7 @@ def rewrite_linear_algebra(module: Module, options: Options) -> bool:
         module,
         {
             "cholesky": rewriter.cholesky,
+            "select": rewriter.mask,
             "triangular-solve": rewriter.solve,
             "fft": rewriter.fft,
             "custom-call": rewriter.factorization,
@@ -46,17 +48,27 @@ def expand_factorizations(module: Module) -> bool:
 class _Rewriter:
     def __init__(self, target: Target | None) -> None:
         self._target = target
+        self._lower_triangles: dict[Instruction, Expr] = {}
 
     def _method(self, problem: str, a: Expr) -> Method:
         return choose(problem, a.dtype, a.dims[-2], a.dims[-1], self._target) if self._target else Method.ROLLED
 
     def cholesky(self, op: Instruction, a: Expr) -> Expr | None:
+        """Each method leaves zeros in the other triangle even if it fails, where the op gives NaN everywhere."""
         a, lower = at_least_f32(a), op.attributes.get("lower", False)
-        if (method := self._method("cholesky", a)) is Method.ROLLED:
+        if self._method("cholesky", a) is Method.ROLLED:
             return None
-        solver = unrolled if method is Method.UNROLLED else _ON_CHIP if method is Method.ON_CHIP else _LIBRARY
-        factor: Expr = solver.cholesky(a) if lower else solver.cholesky(a.swap(-1, -2)).swap(-1, -2)
-        return factor.convert(op.dtype)
+        cholesky = self._solver("cholesky", a).cholesky
+        factor = (cholesky(a) if lower else cholesky(a.swap(-1, -2)).swap(-1, -2)).convert(op.dtype)
+        corner = real_part(factor.at(-1, 0).at(-1, 0))
+        result = nan_where(corner.differs(corner), factor)
+        if lower:
+            self._lower_triangles |= dict.fromkeys((result.instruction, factor.instruction), factor)
+        return result
+
+    def mask(self, op: Instruction, _: Expr, x: Expr, __: Expr) -> Expr | None:
+        """So the mask that JAX puts on a Cholesky factor needs no kernel."""
+        return self._lower_triangles[x.instruction] if x.instruction in self._lower_triangles and _is_tril(op) else None
 
     def solve(self, op: Instruction, a: Expr, b: Expr) -> Expr | None:
         a, b, get = at_least_f32(a), at_least_f32(b), op.attributes.get
@@ -149,6 +161,18 @@ class _Rewriter:
         u = self._householder_product(factors, scales)
         v = times(v, where(diagonal < 0, diagonal.like(-1), 1).repeat(-2, columns))
         return values, nan_where(~values.at(-1, 0).apply("is-finite"), u), conjugate(v.swap(-1, -2))
+
+
+def _is_tril(op: Instruction) -> bool:
+    """Whether a select keeps a lower triangle, and puts zeros above it."""
+    if not is_positive_zero(op.operands[2]):
+        return False
+    mask, dimensions = as_broadcast(op.operands[0]) or (op.operands[0], range(op.shape.rank))
+    if mask.opcode != "compare" or mask.operands[0].dtype not in (dtypes.S32, dtypes.S64):
+        return False
+    compared = [None if (dim := iota_dimension(side)) is None else dimensions[dim] for side in mask.operands]
+    row, column = op.shape.rank - 2, op.shape.rank - 1
+    return (mask.attributes["direction"], compared) in (("GE", [row, column]), ("LE", [column, row]))
 
 
 def _identity(a: Expr) -> Expr:

@@ -55,7 +55,8 @@ def cholesky(a: Expr) -> Expr:
             for k in range(j + 1, i + 1):
                 x[i][k] = x[i][k] - x[i][j] * conjugate(x[k][j])
     # A pivot that is not positive makes every later one NaN or negative.
-    return nan_where(~(square > 0), _matrix(x))
+    failed = ~(square > 0)
+    return _matrix([[nan_where(failed, y) if j <= i else y for j, y in enumerate(row)] for i, row in enumerate(x)])
 
 
 def lu(a: Expr) -> Sequence[Expr]:
