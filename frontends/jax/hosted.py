@@ -24,7 +24,7 @@ _KINDS = {
     "all_gather all_gather_invariant all_gather_reduced all_to_all ragged_all_to_all reduce_scatter "
     "unreduced_psum unreduced_pmax unreduced_pmin unreduced_reduce_scatter",
     "FFT": "fft",
-    "matrix factorisation": "cholesky lu qr geqrf geqp3 householder_product ormqr svd eig eigh schur hessenberg "
+    "matrix factorisation": "cholesky lu qr geqrf geqp3 householder_product svd eig eigh schur hessenberg "
     "tridiagonal spsolve",
     "foreign call": "ffi_call pallas_call custom_partitioning call_exported dot_product_attention_fwd_wrapper "
     "dot_product_attention_bwd_wrapper scaled_matmul_wrapper hlo_launch",

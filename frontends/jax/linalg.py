@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
@@ -53,9 +54,25 @@ def _lower(
     return list(stablehlo.CustomCallOp(types, [a], target, backend_config=ir.StringAttr.get(config)).results)
 
 
+def _reflect(a: Any, scales: Any, c: Any, *, left: bool, transpose: bool) -> Any:
+    """Applies Q, or Qᴴ, with no loop over its reflectors: Q = I - V (I + D U)⁻¹ D Vᴴ.
+
+    D has the scales on its diagonal, and U is the part of Vᴴ V above the diagonal.
+    """
+    if not left:
+        return _reflect(a, scales, c.conj().mT, left=True, transpose=not transpose).conj().mT
+    product, count = partial(jnp.matmul, precision="highest"), scales.shape[-1]
+    v = jnp.tril(a[..., :count], -1) + lax.broadcast(jnp.eye(a.shape[-2], count, dtype=a.dtype), a.shape[:-2])
+    scales = (scales.conj() if transpose else scales)[..., None]
+    system, weights = (scales * product(v.conj().mT, x) for x in (v, c))
+    weights = lax.linalg.triangular_solve(system, weights, left_side=True, lower=transpose, unit_diagonal=True)
+    return c - product(v, weights)
+
+
 # The other primitives have generic lowerings that serve.
 LOWERINGS = (
     (lax.linalg.lu_p, partial(_lower, custom_calls.LU)),
     (lax.linalg.eigh_p, partial(_lower, custom_calls.EIGH)),
     (lax.linalg.svd_p, partial(_lower, custom_calls.SVD)),
+    (lax.linalg.ormqr_p, mlir.lower_fun(_reflect, multiple_results=False)),
 )

@@ -125,6 +125,21 @@ def test_qr(backend, dtype, rows, columns):
         np.testing.assert_array_equal(np.sign(r[item].diagonal().real), np.sign(expected.real))
 
 
+@pytest.mark.parametrize(
+    "backend, dtype, rows, columns",
+    [*cases("cpu", (F32, 21, 20), (C64, 5, 7)), *cases("triton", (F32, 21, 20), (C128, 150, 130), marks=GPU)],
+)
+def test_reflectors_are_applied(backend, dtype, rows, columns):
+    raw, scales = jnp.linalg.qr(hard_matrices(dtype, rows, columns), "raw")
+    c = normal(dtype, len(raw), rows, rows).astype(dtype)
+
+    def apply(a, scales, c):
+        return [lax.linalg.ormqr(a, scales, c, left=x, transpose=y) for x in (False, True) for y in (False, True)]
+
+    for x, expected in zip(run(backend, apply, raw.mT, scales, c), jax.jit(apply)(raw.mT, scales, c)):
+        assert_small(x - np.asarray(expected), c, dtype)
+
+
 @everywhere
 def test_eigh(backend, dtype, rows, columns):
     a, lower = hard_matrices(dtype, rows, rows, hermitian=True), columns % 2 == 1
