@@ -15,6 +15,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import triton
@@ -58,6 +59,21 @@ def _check_products(ptx: str, cubin: bytes) -> None:
             raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{found[0]}`")
 
 
+def _has_one_element_a_thread(ttir: str, warps: int) -> bool:
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", ttir))
+    return all(shape.count("x") == 1 and int(shape[:-1]) <= 32 * warps for shape in shapes)
+
+
+@contextlib.contextmanager
+def _without_coalescing() -> Iterator[None]:
+    """That pass walks the whole kernel for each access, which takes minutes if a loop kernel has hundreds."""
+    usual, passes.ttgpuir.add_coalesce = passes.ttgpuir.add_coalesce, lambda _: None
+    try:
+        yield
+    finally:
+        passes.ttgpuir.add_coalesce = usual
+
+
 def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """What `triton.compile` does, without its own cache, whose key takes a second to compute in each process."""
     function = _define(request["name"], request["source"])
@@ -77,7 +93,9 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     metadata = {"target": target, **options.__dict__}
     outputs: dict[str, Any] = {}
     for stage, lower in stages.items():
-        module = lower(module, metadata)
+        is_by_lane = stage == "ttgir" and _has_one_element_a_thread(str(module), options.num_warps)
+        with _without_coalescing() if is_by_lane else contextlib.nullcontext():
+            module = lower(module, metadata)
         if stage == "ptx":
             module = faults.repair(module, outputs["ttgir"], _versions(request["sm"]))
         outputs[stage] = str(module) if stage == "ttgir" else module  # later stages change it in place
