@@ -17,6 +17,7 @@ from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
 from hlo.passes.layout.results import bitcast_reshaped_results
 from hlo.passes.loops import accumulation, batching, conditionals, motion, pruning, recomputation, stacks, trip_count
+from hlo.passes.loops.flags import reuse_flags
 from hlo.passes.loops.flattening import flatten_loop_state
 from hlo.passes.loops.fusion import fuse_loops
 from hlo.passes.loops.predication import predicate_updates
@@ -36,6 +37,7 @@ NORMALIZE: dict[str, Pass] = {
     "flatten-call-graph": calls.flatten_call_graph,
     "layout-reset": layouts.reset_layouts,
     "while-loop-state-flattener": flatten_loop_state,
+    "while-loop-flag-reuse": reuse_flags,
 }
 CLEAN_UP: dict[str, Pass] = {"algsimp": algebraic.simplify_algebra, "dce": dead_code.remove_dead_code}
 LOOPS: dict[str, Pass] = {

@@ -107,10 +107,19 @@ def _needless_seconds(loop: Instruction, slots: list[int], target: Target) -> fl
     return _OPS_TO_KEEP_AN_ELEMENT * elements / target.ops_per_second
 
 
+def _results(computation: Computation, loop: Instruction) -> list[int]:
+    """The slots that change, but for an unread count of trips in a loop whose items may stop at different times."""
+    slots = [slot for slot in range(len(loop.shape.elements)) if not reads_slot(loop, following(loop, slot), slot)]
+    if induction_variable(loop) or loop is computation.root or any(x.opcode != "get-tuple-element" for x in loop.users):
+        return slots
+    read = {user.attributes["index"] for user in loop.users}
+    return [slot for slot in slots if slot in read or loop.shape.elements[slot].dims]
+
+
 def _fuse(computation: Computation, loop: Instruction, options: Options) -> bool:
     try:
         _nest(loop)
-        slots = [slot for slot in range(len(loop.shape.elements)) if not reads_slot(loop, following(loop, slot), slot)]
+        slots = _results(computation, loop)
         if has_side_effect(loop) or not any(loop.shape.elements[slot].nbytes for slot in slots):
             return False
         if _needless_seconds(loop, slots, options.target) > _LAUNCHES_IN_A_TRIP * options.target.launch_seconds:

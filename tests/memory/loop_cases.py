@@ -59,6 +59,52 @@ def each_item_stops_by_itself(n):
     return Case(jax.vmap(collatz), (np.arange(n, dtype=np.int32),))
 
 
+def flagged(x, wants, first=None):
+    """Collatz's map in the loop that Equinox writes: a flag for each item, and a count of trips for them all."""
+
+    def step(s):
+        trips, going, x = s
+        new = jnp.where(x % 2 == 0, x // 2, 3 * x + 1)
+        return trips + 1, going & wants(new), jnp.where(going, new, x)
+
+    start = 0, wants(x) if first is None else first, x
+    return lax.while_loop(lambda s: jnp.any(wants(s[2])) & (s[0] < 12), step, start)
+
+
+def early_and_late(n):
+    """Whole CTAs finish at once, before the last item does."""
+    return np.int32([2] * (n - 3) + [1, 8, 27])
+
+
+@case
+def items_keep_their_own_flags(n):
+    def fn(x):
+        return lax.fori_loop(0, 2, lambda _, x: flagged(x, lambda x: x > 1)[2] + 3, x), flagged(x, lambda x: x > 2)[1:]
+
+    return Case(fn, (early_and_late(n),))
+
+
+@case
+def trips_of_all_items_are_read(n):
+    return Case(lambda x: flagged(x, lambda x: x > 1), (early_and_late(min(n, 3000)),), cooperates=True)
+
+
+@case
+def flags_start_as_something_else(n):
+    def fn(x):
+        return flagged(x, lambda x: x > 1, first=x > 0)[2]
+
+    return Case(fn, (np.ones(min(n, 3000), np.int32),), cooperates=True)
+
+
+@case
+def flags_come_from_other_items(n):
+    def fn(x):
+        return flagged(x, lambda x: x[::-1] > 1)[2]
+
+    return Case(fn, (early_and_late(min(n, 3000)),), cooperates=True)
+
+
 @case
 def two_batch_axes(n):
     def escape(re, im):

@@ -9,7 +9,7 @@ from hlo.indexing import ZERO, Var, address, delinearize
 from hlo.ir import Instruction
 from hlo.kernel.ir import AxisOp, Buffer, Compute, Kernel, Load, Node, Reduce, Refusal, Store, reachable
 from hlo.kernel.loops import sums
-from hlo.kernel.loops.ir import Carried, LoopKernel, Repeat, check_reloads, statements
+from hlo.kernel.loops.ir import Carried, Final, LoopKernel, Repeat, check_reloads, statements
 from hlo.kernel.loops.reader import Reader, State
 from hlo.kernel.loops.state import Induction, loop_in, result_slots, updates_in_memory
 from hlo.kernel.loops.stores import Array, reshaped
@@ -82,7 +82,7 @@ class _Builder:
         """Keep in memory too the registers that other items read. Returns the stores of their first values."""
         state, first = self.state, []
         for slot, share in state.shares.items():
-            if (array := self.reader.outputs[slot]).read:
+            if (array := self.reader.outputs.get(slot)) and array.read:
                 first += self._store(slot, [state.initial[value] for value in state.carried[slot]])
                 mirrors = self._store(slot, [state.following[value] for value in state.carried[slot]])
                 array.written |= dict(zip(mirrors, share.indices()))
@@ -158,11 +158,15 @@ class _Builder:
 
     def _is_independent(self, nodes: list[Node]) -> bool:
         """Whether CTAs can each run some of the items, never seeing the others."""
-        loops = [state for state in dict.fromkeys(self.reader.states.values()) if self._waits_for_all(state)]
+        states = dict.fromkeys(self.reader.states.values())
+        tests = {state.loop: state.proceed for state in states if self._waits_for_all(state, nodes)}
+        across: set[Node] = {node for node in nodes if isinstance(node, Reduce)}  # and what is computed from those
         for node in nodes:
-            tests = [state.proceed for state in loops if state.loop is node]
-            if any(isinstance(x, Reduce) and (x not in tests or node.inputs.count(x) > 1) for x in node.inputs):
-                return False
+            if found := [x for x in node.inputs if x in across]:
+                if isinstance(node, Compute) and node.opcode == "and":
+                    across.add(node)
+                elif found != [tests.get(node)]:
+                    return False
         return all(self._is_private(array, nodes) for array in self.reader.outputs.values() if array.written)
 
     def _is_private(self, array: Array, nodes: list[Node]) -> bool:
@@ -176,14 +180,30 @@ class _Builder:
         )
         return is_whole and all(index[dim] == x for index in [*written, *array.read] for dim, x in batched.items())
 
-    def _waits_for_all(self, state: State) -> bool:
-        """Whether it runs while any item wants to, and leaves the others as they are: `vmap` of a `while_loop`."""
-        test, loop = state.proceed, state.loop
-        if not isinstance(test, Reduce) or test.combiner != "or" or loop is None or loop.writers:
+    def _waits_for_all(self, state: State, nodes: list[Node]) -> bool:
+        """Whether it runs while any item wants to, and leaves the others as they are: `vmap` of a `while_loop`.
+
+        It may also stop at a limit on trips. Their count differs between CTAs, so nothing may read it afterwards.
+        """
+        loop = state.loop
+        if state.proceed is None or loop is None or loop.writers:
             return False
+        tests = [x for x in _conjuncts(state.proceed) if isinstance(x, Reduce)]
+        if len(tests) != 1 or tests[0].combiner != "or":
+            return False
+        (wants,) = tests[0].operands
+        moving = {old for old, new in zip(loop.carried, loop.following) if not _is_kept_unless(wants, old, new)}
+        kept = (loop.carried[x.number] for x in nodes if isinstance(x, Final) and x.loop is loop)
         conditions = {store: x for array in self.reader.outputs.values() for store, x in array.conditions.items()}
-        return all(test.operands[0] in conditions.get(store, ()) for store in loop.stores) and all(
-            new is old
-            or (isinstance(new, Compute) and new.opcode == "select" and new.operands[::2] == (*test.operands, old))
-            for old, new in zip(loop.carried, loop.following)
-        )
+        is_idle = all(wants in conditions.get(store, ()) for store in loop.stores)
+        return is_idle and moving.isdisjoint([*kept, *reachable([wants])])
+
+
+def _conjuncts(node: Node) -> list[Node]:
+    is_and = isinstance(node, Compute) and node.opcode == "and"
+    return [x for operand in node.inputs for x in _conjuncts(operand)] if is_and else [node]
+
+
+def _is_kept_unless(wants: Node, old: Node, new: Node) -> bool:
+    is_chosen = isinstance(new, Compute) and new.opcode == "select" and new.operands[::2] == (wants, old)
+    return new is old or is_chosen or (old is wants and old in _conjuncts(new))

@@ -1,7 +1,7 @@
 """What the HLO of a loop fusion says about its state.
 
 A loop fusion's body is one `while` over a flat tuple, made of parameters and splats. Its results are the elements of
-the state that change.
+the state that change, of which a scalar may be left out.
 """
 
 from __future__ import annotations
