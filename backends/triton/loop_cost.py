@@ -6,10 +6,11 @@ from hlo.kernel.ir import Constant, Node, Reduce, Refusal
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.passes.target import Target
 
-_MAX_NODES = 2000  # beyond this Triton takes many seconds
+_MAX_NODES = 4000  # which Triton takes five seconds to compile
 _MAX_COOPERATING_ITEMS = 8192
+_MAX_COOPERATING_NODES, _MAX_COOPERATING_REGISTERS = 2000, 256  # a thread may then have several items
 _TRIP_CYCLES = 1200  # of the least that a loop of kernels takes, as does a heat equation on 8,192 points
-_MAX_REGISTERS = 256  # a kernel that spills much takes half a minute to compile
+_MAX_REGISTERS = 320  # a kernel that spills much takes half a minute to compile
 _THREADS = 512  # of a CTA whose items cooperate
 _LANES = 128
 _REDUCTION_CYCLES = 150
@@ -19,7 +20,8 @@ _RELOAD_CYCLES = 500
 def trip_cycles(kernel: LoopKernel, target: Target) -> float:
     """Raises `Refusal` for a loop that is faster as separate kernels."""
     fits = not kernel.cooperates or (kernel.items is not None and kernel.items.size <= _MAX_COOPERATING_ITEMS)
-    is_small = len(kernel.nodes) <= _MAX_NODES and _registers(kernel) <= _MAX_REGISTERS
+    most = (_MAX_COOPERATING_NODES, _MAX_COOPERATING_REGISTERS) if kernel.cooperates else (_MAX_NODES, _MAX_REGISTERS)
+    is_small = len(kernel.nodes) <= most[0] and _registers(kernel) <= most[1]
     # As separate kernels, each reduction, each test of the data and each inner loop would take launches of its own.
     pauses = sum(isinstance(node, Reduce) for node in kernel.nodes) + len(kernel.loops) + bool(kernel.loop.proceed)
     cycles = _cycles(kernel)

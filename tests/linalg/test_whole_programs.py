@@ -8,6 +8,9 @@ from jax import lax
 
 import hlo
 from hlo import hlo_jit
+from hlo.backends.compile import compile_module
+from hlo.backends.runtime.program import Launch
+from hlo.frontends.jax.tracing import trace_to_hlo
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
 native = pytest.mark.parametrize("backend", ["cpu", pytest.param("triton", marks=GPU)])
@@ -86,6 +89,26 @@ def _nested(step, a, limit):
 )
 def test_under_control_flow(backend, step, shape):
     check(backend, lambda a, limit: _nested(step, a, limit), definite(*shape), np.int32(3))
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=GPU)])
+@pytest.mark.parametrize("size", [5, pytest.param(8, marks=SLOW)])
+def test_small_matrices_stay_in_a_loop_kernel(backend, size):
+    def step(b, matrices):
+        factor, general = jnp.linalg.cholesky(matrices[0]), matrices[1]
+        b = lax.linalg.triangular_solve(factor, b.mT, lower=True, transpose_a=True).mT
+        return 3 * jnp.linalg.solve(general, b), (factor, lax.linalg.lu(general)[1])
+
+    def fn(b, *matrices):
+        return lax.scan(step, b, matrices)
+
+    arrays = noise(11, size, 2), definite(3, 11, size), definite(3, 11, size)[..., ::-1, :].copy()
+    arrays[1][2, 4] *= -1
+    ours = hlo_jit(fn, backend=backend, mode="fast-compile")
+    for got, want in zip(*(jax.tree.leaves(run(*arrays)) for run in (ours, jax.jit(fn))), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+    program = compile_module(hlo.parse(trace_to_hlo(fn, *arrays)), "triton-interpreter").program
+    assert all(isinstance(step, Launch) for step in program.steps)
 
 
 @native

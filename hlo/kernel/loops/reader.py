@@ -11,12 +11,14 @@ from hlo.ir import Computation, Instruction, branches, post_order
 from hlo.kernel.ir import Buffer, Constant, Guard, Indirect, Node, Refusal, Results, Store
 from hlo.kernel.loops.changes import Change, Changes
 from hlo.kernel.loops.ir import Carried, Final, Reload, Repeat
+from hlo.kernel.loops.matrices import Matrices
 from hlo.kernel.loops.state import MAX_UNROLLED, Induction, following, reads_slot, result_slots
 from hlo.kernel.loops.stores import Array, lower_change, reshaped
 from hlo.kernel.loops.unrolling import Batch, Share, choose
 from hlo.kernel.lower.graph import Graph, tighten
 from hlo.kernel.lower.kernel import RULES, Driver
 from hlo.kernel.lower.region import Lowering, Region, Request, Rule, Steps
+from hlo.routines import is_routine
 from hlo.shape import Shape, ShapeIndex
 
 _MAX_STEPS = 20_000  # of lowering; far more than a kernel that is small enough to keep takes
@@ -92,6 +94,7 @@ class Reader(Driver):
         region = Region(members, inputs, (), fusion.shape.elements, strict=exact)
         super().__init__(Lowering(region), _MAX_STEPS)
         self.graph = self.lowering.graph
+        self.matrices = Matrices(self.graph)
 
     def _declare(self, loop: Instruction, parent: Computation, counting: Induction | None) -> None:
         state = State(loop, Var(f"trip{len(self.states) // 3}", 0, counting.trips - 1 if counting else 1), counting)
@@ -186,6 +189,8 @@ class Reader(Driver):
             return (yield from self._state(self.states[op], path[0], index, guard, ended=op.opcode == "while"))
         if op.opcode == "conditional":
             return (yield from self._conditional(op, path, index, guard))
+        if is_routine(op):
+            return (yield from self.matrices.element(op, path[0], index, guard))
         value = yield Request(op, index, guard)
         return value.values[path[0]] if isinstance(value, Results) else value
 
