@@ -22,6 +22,7 @@ from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Kernel, Node
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform import rewrites as transform
+from hlo.kernel.transform.jamming import jammed_interleaving
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
@@ -49,7 +50,7 @@ def _loop(loop: LoopKernel, name: str, options: Options) -> FusionCode:
 def _plain(kernel: Kernel, name: str, options: Options, used_bytes: int) -> FusionCode:
     """`used_bytes` of scratch already hold values that the kernel reads."""
     lanes = _lanes(kernel.nodes, options)
-    kernel = tiling.without_divisions(kernel, lanes)
+    kernel = tiling.without_divisions(jammed_interleaving(kernel), lanes)
     if not used_bytes and (split := tiling.choose_split(kernel, options.target, lanes)):
         first, second, partial_bytes = transform.split(kernel, *split)
         parts = (first, name), (second, f"{name}_combine")

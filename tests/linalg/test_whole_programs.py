@@ -1,5 +1,7 @@
 """Factorisations and FFTs inside whole programs: under control flow, differentiated, and saved."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,6 +123,34 @@ def test_gradients(backend, shape):
         return sum(jnp.sum(jnp.sin(part / 9)) for part in parts)
 
     check(backend, jax.value_and_grad(loss), definite(*shape))
+
+
+@native
+def test_a_large_batch_of_small_matrices(backend):
+    """Their entries are computed apart, and then joined along a short minor dimension."""
+    check(backend, lambda a, b: (jnp.linalg.cholesky(a), jnp.linalg.solve(a, b)), definite(1003, 3), noise(1003, 3, 2))
+
+
+@native
+def test_a_solver_inside_another_primitive_is_uncut(backend):
+    import lineax
+
+    def solve(a, b):
+        solver = lineax.GMRES(rtol=1e-5, atol=1e-5, restart=6)
+        return lineax.linear_solve(lineax.MatrixLinearOperator(a), b, solver, throw=False).value
+
+    check(backend, solve, definite(70), noise(70))
+
+
+def test_checkpoints_around_ffts_keep_one_array_a_layer():
+    layer = jax.checkpoint(lambda x: jnp.sin(jnp.fft.irfft(jnp.fft.rfft(jnp.sin(x)) ** 2)))
+
+    def temp_bytes(layers):
+        gradient = jax.grad(lambda x: reduce(lambda x, _: layer(x), range(layers), x).sum())
+        return hlo.explain(gradient, backend="cpu")(x).temp_bytes
+
+    x = jax.ShapeDtypeStruct((256, 1024), np.float32)
+    assert temp_bytes(5) - temp_bytes(3) <= 2.1 * 4 * x.size
 
 
 @native

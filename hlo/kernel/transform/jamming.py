@@ -20,7 +20,7 @@ from hlo import indexing
 from hlo.indexing import Expr, Var, constant
 from hlo.kernel.analysis.accesses import contiguous_run
 from hlo.kernel.analysis.structure import analyse, is_simple_along, points
-from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Node, Reduce, Store
+from hlo.kernel.ir import Compute, Condition, Indirect, Kernel, Load, Node, Reduce, Store
 from hlo.kernel.lower.graph import Graph
 from hlo.kernel.lower.reductions import fold
 
@@ -65,6 +65,22 @@ def jammed(kernel: Kernel) -> Kernel:
         if result is kernel or len(result.nodes) > _WORTHWHILE * digit.base * len(kernel.nodes):
             break
         kernel = result
+    return kernel
+
+
+def jammed_interleaving(kernel: Kernel) -> Kernel:
+    """Where arrays are joined along a short minor dimension, each position makes all of it, and so chooses nothing."""
+    pieces = [load for load in _plain_loads(kernel) if load.guard or any(load.address.divisions())]
+    if kernel.axis_ops or len(pieces) < 2:
+        return kernel
+    for axis in (axis for axis in kernel.axes if all(store.address.coefficient(axis) == 1 for store in kernel.stores)):
+        choices = [node.expr for node in kernel.nodes if isinstance(node, Condition) and axis in node.axes]
+        digit = Digit(axis, 1, _bounds(pieces, axis)[1])
+        if choices and digit.base <= _MOST_STORES and points(kernel.axes) >= _FEWEST_CTAS * digit.base:
+            first = {axis: digit.others()[0].expr * digit.base}
+            if not any(expr.substitute(first).variables for expr in choices):
+                result = _jam(kernel, digit)
+                return result if len(result.nodes) <= _MOST_NODES_COPIED else kernel
     return kernel
 
 
