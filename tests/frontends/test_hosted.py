@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.extend import core
+from jax.interpreters import mlir
 
 import hlo
 from hlo import hlo_jit
@@ -50,6 +52,22 @@ def test_hosted_ops_are_listed_and_the_rest_is_ours(case):
     assert [op.name for op in hosted] == names
     assert {op.source.file for op in hosted} == {__file__}
     assert " tanh(" not in lowered.compile()._compiled.as_text()
+
+
+def test_a_cut_keeps_the_barrier_of_a_checkpoint():
+    """Without it XLA would merge the second computation with the first, and keep what that stores."""
+    assert "optimization_barrier" in jax.jit(hlo_jit(in_checkpoint)).lower(X).as_text()
+
+
+def test_an_op_inside_the_lowering_of_another_primitive_is_found():
+    def spectrum(x):
+        return jnp.tanh(jnp.sort(jnp.abs(jnp.linalg.eigvals(x))))
+
+    primitive = core.Primitive("spectrum")
+    primitive.def_abstract_eval(lambda x: x.update(shape=x.shape[1:]))
+    mlir.register_lowering(primitive, mlir.lower_fun(spectrum, multiple_results=False))
+    assert [op.name for op in hlo.explain(primitive.bind)(X).hosted] == ["eig"]
+    assert_close(hlo_jit(lambda x: primitive.bind(x * 0.5))(X), spectrum(X * 0.5))
 
 
 def test_order_is_kept(capsys):
