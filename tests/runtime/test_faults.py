@@ -55,7 +55,7 @@ def _with_the_ptxas_of_an_old_driver():
     """It has the most faults, and each Triton brings it."""
 
     def start_afresh():
-        build._stop_workers()
+        build.stop_workers()
         build.toolchain.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:
