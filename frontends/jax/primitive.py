@@ -127,9 +127,7 @@ class _Lowering:
     def lower(self, jaxpr: Any, operands: Sequence[Any]) -> Sequence[Any]:
         context = self._context
         is_sharded = jax_private.is_partitioned_automatically(context)
-        is_global = is_sharded and not private_sharding.is_inside_shard_map(context)
-        # The tokens that order effects cannot pass through the partitioner's module.
-        if is_global and not jax_private.has_ordered_effects(jaxpr):
+        if is_sharded and not private_sharding.is_inside_shard_map(context):
             return self._lower_sharded(jaxpr, operands) if context.avals_out or jaxpr.effects else []
         if self._splitter.needs_split(jaxpr):
             return self._lower_split(jaxpr, operands)
@@ -195,7 +193,7 @@ class _Lowering:
 
     def _check_results(self, results: Sequence[Any]) -> Sequence[Any]:
         if self._settings.debug_nans and self._hosted and not self._is_part:
-            checked = self._context.replace(avals_in=self._context.avals_out)
+            checked = self._context.replace(avals_in=self._context.avals_out, tokens_out=None)
             lower_hosted_check(checked, results, self._name, self._hosted)
         return results
 
@@ -258,8 +256,7 @@ def _refuse_sharded_operands(context: mlir.LoweringRuleContext, operands: Sequen
         if not sharding.is_fully_replicated:
             raise UnsupportedError(
                 f"{name} computes on an array that is split across devices ({sharding}). hlo_jit cannot "
-                "partition it inside a shard_map of only some axes, or around an ordered callback. Put hlo_jit "
-                "outermost, and leave callbacks unordered."
+                "partition it inside a shard_map of only some axes. Put hlo_jit outside the shard_map."
             )
 
     def inspect(*arrays: Any) -> tuple[()]:

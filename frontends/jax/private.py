@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.extend
 import numpy as np
-from jax._src import callback, checkify, core, debugging, dispatch, effects, pjit, sharding_impls, source_info_util
+from jax._src import callback, checkify, core, debugging, dispatch, pjit, sharding_impls, source_info_util
 from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.lax import lax
 from jax._src.lax.control_flow import conditionals
@@ -70,7 +70,7 @@ def jaxpr_to_stablehlo(jaxpr: Any, name: str, host: Host | None) -> Any:
             name,
             jaxpr,
             num_const_args=0,
-            ordered_effects=[],
+            ordered_effects=list(tokens_of(host.context)) if host else [],
             platforms=(NEUTRAL,),
             backend=None,
             axis_context=host.context.module_context.axis_context if host else sharding_impls.ShardingContext(1),
@@ -216,8 +216,13 @@ def inner_jaxprs(jaxpr: Any) -> Iterator[Any]:
     return core.subjaxprs(jaxpr)
 
 
-def has_ordered_effects(jaxpr: Any) -> bool:
-    return any(map(effects.ordered_effects.contains, jaxpr.effects))
+def tokens_of(context: Any) -> dict[Any, Any]:
+    """For each ordered effect of what is being lowered, the token that it waits for."""
+    return dict(context.tokens_in.items())
+
+
+def pass_on_tokens(context: Any, tokens: dict[Any, Any]) -> None:
+    context.tokens_out = mlir.TokenSet(tokens)
 
 
 def calls_back(equation: Any) -> bool:

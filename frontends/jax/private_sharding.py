@@ -31,7 +31,8 @@ _FLAGS = {
 
 class Partitioned(NamedTuple):
     text: str  # one device's program. It has one more result than the function, which comes first and means nothing
-    shardings: list[Any]  # XLA's, of the function's parameters and then of its results
+    parameters: list[Any]  # XLA's shardings
+    results: list[Any]
 
 
 def device_count(context: Any) -> int:
@@ -145,7 +146,7 @@ def partition(module: Any, count: int, arguments: Sequence[str | None], results:
     style.print_metadata = True
     of_results = _plain(local.spmd_output_sharding)
     of_parameters = [leaf for sharding in local.spmd_parameters_shardings or () for leaf in _plain(sharding)]
-    return Partitioned(local.to_string(style), [*of_parameters, *(of_results[1:] or of_results * len(results))])
+    return Partitioned(local.to_string(style), of_parameters, of_results[1:] or of_results * len(results))
 
 
 def _plain(proto: Any) -> list[Any]:

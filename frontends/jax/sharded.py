@@ -1,6 +1,5 @@
 """Sharded programs. XLA's partitioner gives one device's program; we compile its parts, and XLA runs the rest."""
 
-import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -27,8 +26,10 @@ LowerLocal = Callable[[mlir.LoweringRuleContext, Sequence[Any], Module, list[tup
 
 _local_p = Primitive("hlo_local")  # one device's program, whatever its `rule` emits
 _local_p.multiple_results = True
-_local_p.def_abstract_eval(lambda *_, rule, results: [jax_private.in_current_mesh(aval) for aval in results])
-mlir.register_lowering(_local_p, lambda context, *operands, rule, results: rule(context, operands), cacheable=False)
+_local_p.def_effectful_abstract_eval(
+    lambda *_, rule, results, ordered: ([jax_private.in_current_mesh(aval) for aval in results], set(ordered))
+)
+mlir.register_lowering(_local_p, lambda context, *operands, rule, **_: rule(context, operands), cacheable=False)
 
 
 def lower_sharded(
@@ -36,13 +37,15 @@ def lower_sharded(
 ) -> Sequence[Any]:
     """Emit a call of `whole`, a StableHLO module that is written for arrays that span the devices."""
     count = private_sharding.device_count(context)
+    effects = tuple(jax_private.tokens_of(context))
+    tokens = len(effects)  # the module takes and returns one first for each ordered effect
     stated = [private_sharding.stated_sharding(operand) for operand in operands]
     wanted = private_sharding.wanted_shardings(private_sharding.main_of(whole).type.results)
-    text, shardings = private_sharding.partition(whole, count, stated, wanted)
+    text, taken, returned = private_sharding.partition(whole, count, [None] * tokens + stated, wanted)
     module = _without_first_result(parse(jax_private.undisguise(text)))
-    mesh, specs = _common_mesh(shardings, count, private_sharding.mesh_of(context), name)
-    in_specs, out_specs = specs[: len(operands)], specs[len(operands) :]
-    donations = _donations(operands, module)
+    mesh, specs = _common_mesh([*taken[tokens:], *returned[tokens:]], count, private_sharding.mesh_of(context), name)
+    in_specs, out_specs = tuple(specs[: len(operands)]), specs[len(operands) :]
+    donations = _donations([*jax_private.tokens_of(context).values(), *operands], module)
     unknown = [not (known or private_sharding.is_free_to_place(x)) for known, x in zip(stated, operands)]
 
     if platform_of(context) != "cpu":
@@ -50,21 +53,26 @@ def lower_sharded(
         operands = [jax_private.moved_to(context, x, aval, "device") if is_on_host(aval) else x for x, aval in arrays]
 
     def rule(local: mlir.LoweringRuleContext, shards: Sequence[Any]) -> Sequence[Any]:
-        return lower_local(local, shards, module, donations)
+        results = lower_local(local, [*map(jax_private.tokens_of(local).get, effects), *shards], module, donations)
+        jax_private.pass_on_tokens(local, dict(zip(effects, results)))
+        return results[tokens:]
 
     def on_each_device(*shards: Any) -> list[Any]:
-        return list(_local_p.bind(*shards, rule=rule, results=tuple(avals_of(module.result_shape.elements))))
+        results = tuple(avals_of(module.result_shape.elements[tokens:]))
+        return list(_local_p.bind(*shards, rule=rule, results=results, ordered=effects))
 
     def spread(*arrays: Any) -> Any:
-        for array, spec in itertools.compress(zip(arrays, in_specs), unknown):
-            _warn_if_moved(array, NamedSharding(mesh, spec), name)
-        return jax.shard_map(on_each_device, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)(
-            *arrays
-        )
+        checked = [
+            _warn_if_moved(array, NamedSharding(mesh, spec), name) if is_unknown else array
+            for array, spec, is_unknown in zip(arrays, in_specs, unknown)
+        ]
+        manual = jax.shard_map(on_each_device, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        return manual(*checked)
 
     with jax.sharding.use_abstract_mesh(mesh):
         plain = context.replace(avals_in=list(map(jax_private.as_stored_aval, context.avals_in)), tokens_out=None)
         results = mlir.lower_fun(spread)(plain, *operands)
+    context.tokens_out = plain.tokens_out
     return [jax_private.with_sharding_of(context, *pair) for pair in zip(results, context.avals_out)]
 
 
@@ -126,18 +134,18 @@ def _donations(operands: Sequence[Any], module: Module) -> list[tuple[int, int]]
     return [(number, result) for result, number in found.items()]
 
 
-def _warn_if_moved(array: Any, assumed: NamedSharding, name: str) -> None:
+def _warn_if_moved(array: Any, assumed: NamedSharding, name: str) -> Any:
     """Inside another `jax.jit`, only XLA will know how an operand is sharded, and only once we are done."""
-    shard = assumed.shard_shape(array.shape)
+    shape = array.shape  # the callback must not keep the tracer
 
     def check(actual: jax.sharding.Sharding) -> None:
-        if not actual.is_fully_replicated and actual.shard_shape(array_shape) != shard:
+        if not actual.is_fully_replicated and actual.shard_shape(shape) != assumed.shard_shape(shape):
             warnings.warn(
                 f"{name} is called inside another jax.jit, so it cannot see how its arguments are sharded, and one of "
-                f"shape {array_shape} is moved between devices. Give it in_shardings, or put hlo_jit outermost.",
+                f"shape {shape} is moved between devices. Give it in_shardings, or put hlo_jit outermost.",
                 PlacementWarning,
                 stacklevel=depth_of_caller(),
             )
 
-    array_shape = array.shape
     jax.debug.inspect_array_sharding(array, callback=check)
+    return jax.lax.optimization_barrier(array)  # or the assumed sharding would be forced on it before the check

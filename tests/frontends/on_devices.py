@@ -1,9 +1,9 @@
 """Checks that need several devices. JAX fixes their number as it starts, so `test_devices.py` runs this as a program.
 
-With no arguments it uses 4 CPU devices. With `ADDRESS RANK` it is one of two processes that have 2 each.
+It runs the checks that are named, or else all, on 4 CPU devices. With `--rank` it is one of two processes that have 2.
 """
 
-import sys
+import argparse
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def tensor_parallel_step(weights, x):
     return descend(weights, jax.value_and_grad(loss)(weights, x, lambda y: lax.psum(y, "d")))
 
 
-def check_step(step, weight_specs, x_spec, kind=AxisType.Auto):
+def compare_step(step, weight_specs, x_spec, kind=AxisType.Auto):
     mesh = mesh_of(kind)
     arguments = tuple(place(w, mesh, spec) for w, spec in zip(WEIGHTS, weight_specs)), place(X, mesh, x_spec)
     spread = jax.shard_map(mesh=mesh, in_specs=(weight_specs, x_spec), out_specs=(weight_specs, P()))
@@ -62,15 +62,15 @@ def check_step(step, weight_specs, x_spec, kind=AxisType.Auto):
 
 
 def check_data_parallel():
-    check_step(data_parallel_step, (P(), P()), P("d"))
+    compare_step(data_parallel_step, (P(), P()), P("d"))
 
 
 def check_tensor_parallel():
-    check_step(tensor_parallel_step, (P(None, "d"), P("d")), P())
+    compare_step(tensor_parallel_step, (P(None, "d"), P("d")), P())
 
 
 def check_explicit_mesh():
-    check_step(data_parallel_step, (P(), P()), P("d"), AxisType.Explicit)
+    compare_step(data_parallel_step, (P(), P()), P("d"), AxisType.Explicit)
 
 
 def check_pmap():
@@ -105,13 +105,20 @@ def check_placement():
         assert hlo_jit(jnp.tanh)(X).devices() == {device}
 
 
-if __name__ == "__main__":
+def run_checks(checks):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", default=[name for name in checks if name.startswith("check_")])
+    parser.add_argument("--address")
+    parser.add_argument("--rank", type=int)
+    flags = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 2 if sys.argv[1:] else 4)
-    checks = [check for name, check in globals().copy().items() if name.startswith("check_") and check != check_step]
-    if sys.argv[1:]:
-        jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
-        checks = [check_data_parallel]
-    for check in checks:
-        check()
-        print(check.__name__, "passed", flush=True)
+    jax.config.update("jax_num_cpu_devices", 2 if flags.address else 4)
+    if flags.address:
+        jax.distributed.initialize(flags.address, 2, flags.rank, coordinator_bind_address=flags.address)
+    for name in flags.names:
+        checks[name]()
+        print(name, "passed", flush=True)
+
+
+if __name__ == "__main__":
+    run_checks(globals())
