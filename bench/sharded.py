@@ -1,6 +1,6 @@
 """A transformer's training step under each kind of sharding, beside `jax.jit`: `python -m bench.sharded [--small]`.
 
-Without GPUs it makes 4 CPU devices. With one GPU, it shows what writing shardings costs on a mesh of one device.
+Without GPUs it makes 4 CPU devices. `--one-device` shows what writing shardings costs on a mesh of one device.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from bench import workloads
 from bench.timing import Contender, microseconds
 from hlo import dtypes, hlo_jit
 
@@ -29,7 +31,7 @@ class Size(NamedTuple):
     vocabulary: int
 
 
-SMALL = Size(layers=2, batch=4, length=64, width=32, heads=4, vocabulary=48)
+SMALL = Size(layers=2, batch=4, length=72, width=32, heads=4, vocabulary=48)
 FULL = Size(layers=4, batch=8, length=512, width=256, heads=4, vocabulary=2048)
 
 # For each kind: whether the batch is split, whether each weight is too, and whether the heads are.
@@ -111,10 +113,29 @@ def collective_bytes(text: str) -> int:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true")
-    size = SMALL if parser.parse_args().small else FULL
+def on_one_device(full: bool, mode: Any) -> None:
+    """The suite's `gpt2_train_step`, plain and with a sharding on each argument, result and block."""
+    workload, block = workloads.WORKLOADS["gpt2_train_step"](full), workloads.block
+    mesh = mesh_for("data", 1)
+    whole, by_batch = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
+    state = jax.tree.map(lambda x: by_batch if x.ndim else whole, workload.args[0])
+    placed = jax.device_put(workload.args, (state, by_batch))
+
+    def constrained(*args: Any, **options: Any) -> Any:
+        return jax.lax.with_sharding_constraint(block(*args, **options), by_batch)
+
+    plain = hlo_jit(workload.fn, mode=mode).lower(*workload.args).compile()
+    with mock.patch.object(workloads, "block", constrained):
+        step = hlo_jit(partial(workload.fn), in_shardings=(state, by_batch), out_shardings=(state, whole), mode=mode)
+        sharded = step.lower(*placed).compile()
+    calls = {"plain": partial(plain, *workload.args), "with shardings": partial(sharded, *placed)}
+    times = microseconds({name: Contender(call, jax.block_until_ready) for name, call in calls.items()})
+    for name, compiled in zip(calls, (plain, sharded)):
+        kernels = compiled.as_text().count(" fusion(")
+        print(f"{name:15} {times[name] / 1e3:8.2f} ms  {kernels} fusions  loss {calls[name]()[1]:.6f}")
+
+
+def on_all_devices(size: Size) -> None:
     jax.config.update("jax_num_cpu_devices", 4)
     print(f"{jax.device_count()} x {jax.devices()[0].device_kind}; each pair is jax.jit, then hlo-jit")
     for kind, stacked in [*((kind, False) for kind in KINDS), ("fsdp", True)]:
@@ -133,6 +154,18 @@ def main() -> None:
             f"  collectives {moved[0]:6.2f} {moved[1]:6.2f} MB  temporaries {memory[0]:7.2f} {memory[1]:7.2f} MB",
             flush=True,
         )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true")
+    parser.add_argument("--one-device", action="store_true")
+    parser.add_argument("--mode", default="default", help="for --one-device")
+    flags = parser.parse_args()
+    if flags.one_device:
+        on_one_device(not flags.small, flags.mode)
+    else:
+        on_all_devices(SMALL if flags.small else FULL)
 
 
 if __name__ == "__main__":

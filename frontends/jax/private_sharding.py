@@ -3,18 +3,22 @@
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import islice
 from pathlib import Path
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src import compiler, sharding_impls
+from jax._src.custom_partitioning_sharding_rule import sdy_sharding_rule_to_mlir, str_to_sdy_sharding_rule
 from jax._src.interpreters import mlir
 from jax._src.lib import _jax, xla_client
 from jax._src.lib.mlir import ir, passmanager
 from jax._src.lib.mlir.dialects import func
 from jax._src.lib.mlir.dialects import hlo as stablehlo
 
+from hlo.custom_calls import FACTORIZATIONS
 from hlo.errors import UnsupportedError
 from hlo.text.foreign import first_field
 
@@ -121,6 +125,7 @@ def partition(module: Any, count: int, arguments: Sequence[str | None], results:
         raise UnsupportedError("a sharded program needs Shardy; leave jax_use_shardy_partitioner on")
     with module.context, ir.Location.unknown():
         main = main_of(module)
+        _let_batches_split(module)
         _add_failing_result(main)
         for key, shardings in (("arg_attrs", arguments), ("res_attrs", [None, *results])):
             entries = [{_SHARDING: ir.Attribute.parse(text)} if text else {} for text in shardings]
@@ -156,6 +161,23 @@ def _plain(proto: Any) -> list[Any]:
     return [convert(leaf) for leaf in sharding.tuple_elements() or [sharding]]
 
 
+def _let_batches_split(module: Any) -> None:
+    """Say that a factorisation treats each matrix apart. The partitioner gathers the operands of an unknown call."""
+    for op in _operations(module.operation):
+        if op.name != "stablehlo.custom_call" or op.attributes["call_target_name"].value not in FACTORIZATIONS:
+            continue
+        if batch := op.operands[0].type.rank - 2:
+            sides, factors = [[x.type for x in side] for side in (op.operands, op.results)], iter(ascii_letters)
+            terms = ([" ".join(["...", *islice(factors, array.rank - batch)]) for array in side] for side in sides)
+            rule = str_to_sdy_sharding_rule(" -> ".join(map(", ".join, terms)))
+            op.attributes["sdy.sharding_rule"] = sdy_sharding_rule_to_mlir(rule, *sides)
+            op.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(batch)})
+            for key, side in zip(("operand_layouts", "result_layouts"), sides):  # it aborts without them
+                orders = (np.arange(array.rank, dtype=np.int64)[::-1].copy() for array in side)
+                layouts = [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
+                op.attributes[key] = ir.ArrayAttr.get(layouts)
+
+
 def _add_failing_result(main: Any) -> None:
     """Make the compilation end in an error just after partitioning, in the one later pass that we leave on.
 
@@ -175,6 +197,8 @@ def _add_failing_result(main: Any) -> None:
 @cache
 def _client(count: int) -> Any:
     """Partitioning needs as many devices as the program has, and nothing of them. These never run anything."""
+    for target in FACTORIZATIONS:
+        xla_client.register_custom_call_as_batch_partitionable(target)
     return xla_client.make_cpu_client(num_devices=count)
 
 

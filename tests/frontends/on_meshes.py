@@ -107,13 +107,22 @@ def check_a_shard_map_of_one_axis():
     compare(gram(lambda y: lax.psum(jnp.tanh(y @ y.T), "a")), put(X, "a", "b"))
 
 
-def check_custom_partitioning_and_a_factorisation():
+def check_custom_partitioning():
     def local(x):
         return jnp.cumsum(x, -1)
 
     scan = custom_partitioning(local)
     scan.def_partition(lambda mesh, x, y: (mesh, local, y.sharding, (x[0].sharding,)), sharding_rule="... -> ...")
-    compare(lambda x: scan(jnp.linalg.solve(x @ x.mT + jnp.eye(3), x)), put(noise(4, 3, 3), "a"))
+    compare(lambda x: scan(jnp.tanh(x)), put(X, "a"))
+
+
+def check_factorisations_of_a_split_batch():
+    def fn(x):
+        square, (q, r) = x @ x.mT + jnp.eye(2), jnp.linalg.qr(x)
+        spectra = jnp.linalg.eigvalsh(square), jnp.linalg.svdvals(x), jnp.linalg.eigvals(square).sum(-1).real
+        return jnp.linalg.solve(square, x), jnp.linalg.cholesky(square), q @ r, spectra
+
+    compare(fn, put(noise(4, 2, 2), "a"))
 
 
 def check_donation():
