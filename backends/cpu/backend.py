@@ -41,8 +41,8 @@ def _build(program: Program, target: Target, now: bool) -> Iterable[CacheEntry]:
 
 def load(program: Program, device: int = 0) -> LoadedProgram:
     kernels = _kernels(program)
-    addresses = build.load(kernels) if kernels else []
-    return LoadedProgram(program, cpu.describe(program, dict[Code, int](zip(kernels, addresses))), None)
+    addresses, libraries = build.load(kernels) if kernels else ([], [])
+    return LoadedProgram(program, cpu.describe(program, dict[Code, int](zip(kernels, addresses))), None, libraries)
 
 
 register(

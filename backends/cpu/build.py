@@ -9,6 +9,7 @@ import re
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import cache as memoize
@@ -42,6 +43,7 @@ _BATCH_CHARACTERS = 6000  # less source than this compiles in about the time tha
 _LONGEST_BATCH = 40_000  # characters; with longer ones, cores would idle while the last is built
 
 _lock = threading.Lock()
+_libraries: weakref.WeakValueDictionary[bytes, ctypes.CDLL] = weakref.WeakValueDictionary()  # by their images
 
 
 class _Built(NamedTuple):
@@ -49,8 +51,8 @@ class _Built(NamedTuple):
     number: int  # of the kernel in it
 
 
-def load(codes: Sequence[CCode]) -> list[int]:
-    """The address of each kernel's function, valid for the life of the process."""
+def load(codes: Sequence[CCode]) -> tuple[list[int], list[ctypes.CDLL]]:
+    """The address of each kernel's function, and its library, which is unloaded when nothing refers to it."""
     with compiling() as activity:
         support = [_start_support(source, activity) for source in support_sources(codes)]
         built = _start(codes, activity)
@@ -61,15 +63,15 @@ def load(codes: Sequence[CCode]) -> list[int]:
     addresses = []
     with _lock:
         for image in images:
-            _open(image, ctypes.RTLD_GLOBAL)  # kernels find its routines by name
-        for code in codes:
-            library = _open(built[code].library, ctypes.RTLD_LOCAL)
+            _open_support(image)
+        libraries = [_open(built[code].library) for code in codes]
+        for code, library in zip(codes, libraries):
             if blas.INCLUDE in code.source:
                 blas.link(library)
             for linker in (lapack, pocketfft):
                 linker.link(library, code.source)
             addresses.append(ctypes.c_size_t.in_dll(library, f"kernel{built[code].number}").value)
-    return addresses
+    return addresses, libraries
 
 
 def prepare(vector_bytes: int) -> None:
@@ -185,6 +187,13 @@ def _image(source: str) -> bytes:
 
 
 @memoize
-def _open(image: bytes, mode: int) -> ctypes.CDLL:
-    """A library is never unloaded, so each is loaded only once."""
-    return native.open_library(image, mode)
+def _open_support(image: bytes) -> ctypes.CDLL:
+    """Kernels find its routines by name, so it is never unloaded."""
+    return native.open_library(image, ctypes.RTLD_GLOBAL)
+
+
+def _open(image: bytes) -> ctypes.CDLL:
+    if (library := _libraries.get(image)) is None:
+        library = _libraries[image] = native.open_library(image, ctypes.RTLD_LOCAL)
+        weakref.finalize(library, native.close_library, library._handle).atexit = False
+    return library

@@ -1,5 +1,6 @@
 """Shared libraries built with the system's C or C++ compiler."""
 
+import _ctypes
 import ctypes
 import errno
 import os
@@ -73,7 +74,7 @@ def compile_library(source: str, language: Language, flags: Sequence[str]) -> by
 
 
 def open_library(image: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
-    """Loads a private copy, which the cache's eviction cannot touch. It stays for the life of the process."""
+    """Loads a private copy, which the cache's eviction cannot touch. It stays until `close_library`."""
     with _writing_temporary_files(), tempfile.NamedTemporaryFile(prefix="hlo-", suffix=".so") as file:
         file.write(image)
         file.flush()
@@ -83,3 +84,8 @@ def open_library(image: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
             raise SetupError(
                 f"cannot load built code: {error}. Set $TMPDIR to a folder that allows execution."
             ) from None
+
+
+def close_library(handle: int) -> None:
+    """Unload it, once the launcher's programs no longer hold it either."""
+    _ctypes.dlclose(handle)

@@ -21,9 +21,11 @@ _NOT_A_SCOPE = re.compile(
 def sources_of(fusion: Instruction) -> tuple[Frame, ...]:
     """The user's lines, those that do the most arithmetic first."""
     weights: Counter[Frame] = Counter()
+    lines: dict[tuple[str, int], Frame] = {}  # with a lambda, one line is in two functions
     for instruction, repeats in [*members(fusion), (fusion, 0)]:
         if source := instruction.metadata.source:
-            weights[source._replace(column=0)] += repeats * flops_of(instruction)
+            line = lines.setdefault((source.file, source.line), source._replace(column=0))
+            weights[line] += repeats * flops_of(instruction)
     return tuple(frame for frame, _ in weights.most_common())
 
 

@@ -60,7 +60,8 @@ def _normalize(module: Module, options: Options, devices: int | None) -> dict[In
     simplify_collectives(module, devices)
     pipeline.run_passes(module, ["layout-reset", "tuple-simplifier", "dce", "cse"], options)
     create_reduce_scatters(module)
-    pipeline.run_passes(module, ["algsimp", "dce"], options)
+    # JAX hoists an attention's mask out of a scan, where it would be stored, and no block could be skipped.
+    pipeline.run_passes(module, ["algsimp", "dce", "while-loop-constant-sinking", "dce"], options)
     entry = module.entry
     if not entry.root.shape.is_tuple:
         entry.root = Builder(entry).op("tuple", entry.root)

@@ -1,8 +1,12 @@
 """The CPU back end and the machine that it finds."""
 
+import gc
 import os
 import shlex
+from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import hlo
@@ -66,3 +70,21 @@ run = hlo.compile("main { x = f32[4000000] parameter(0)\\n ROOT y = f32[4000000]
 print([code.grid for code in run.program.codes], run(numpy.zeros(4000000, "f"))[0].any())
 """
     assert output_of(python("-c", script)) == "[1] False\n"
+
+
+def test_a_dropped_function_leaves_no_library_mapped():
+    def libraries():
+        jax.clear_caches()
+        gc.collect()
+        return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "/hlo-" in line}
+
+    def run(size):
+        with jax.default_device(jax.devices("cpu")[0]):
+            np.testing.assert_array_equal(hlo.hlo_jit(lambda x: x * 3)(np.ones(size, np.float32)), 3)
+        np.testing.assert_array_equal(hlo.compile(DOUBLE.replace("[3]", f"[{size}]"), "cpu")(np.ones(size, "f")), 2)
+
+    run(101)  # the launcher and the support routines stay
+    before = libraries()
+    for size in (102, 103, 102):
+        run(size)
+    assert before and libraries() <= before

@@ -168,7 +168,7 @@ def transformer(kind, stacked=False):
     size, mesh = sharded.SMALL, sharded.mesh_for(kind, 4)
     step, arguments = sharded.training_step(mesh, size), sharded.arguments(kind, mesh, size, stacked)
     ours, theirs = compare(step, *arguments, donate_argnums=0)
-    assert not re.search(rf"f32\[[\d,]*{size.length},{size.length}\]", ours.as_text()), "scores cross a cut"
+    assert not re.search(rf"\[[\d,]*{size.length},{size.length}\]", ours.as_text()), "scores or a mask are stored"
     assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes
 
 

@@ -200,3 +200,8 @@ def test_a_narrow_network_is_not_called_attention():
 def test_a_loop_of_several_kernels_says_why():
     (note,) = on_gpu(halve_until_small, f32(1 << 14)).notes
     assert note.subject == "loop" and note.source.line == halve_until_small.__code__.co_firstlineno + 1
+
+
+def test_a_line_with_a_lambda_is_listed_once():
+    (kernel,) = on_gpu(lambda x: (lambda y: y * y)(x + 1), f32(8)).kernels
+    assert len(kernel.sources) == 1

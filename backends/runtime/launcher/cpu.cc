@@ -1,4 +1,5 @@
 // Runs a program of C kernels, loops and conditionals included, in one native call. cpu.py describes it.
+#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <cfenv>
@@ -11,6 +12,15 @@ namespace hlo {
 namespace {
 
 constexpr size_t kAlignment = 256;
+
+// Keeps loaded the library that a function is in. XLA may hold a program after Python has closed that library.
+std::shared_ptr<void> hold_library(KernelFunction function) {
+  Dl_info place;
+  if (!function || !dladdr(reinterpret_cast<void*>(function), &place)) return nullptr;
+  void* library = dlopen(place.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  if (!library) throw std::bad_alloc();
+  return {library, dlclose};
+}
 
 struct Step {
   enum Kind { kLaunch, kRepeat, kWhile, kIf, kSwitch };
@@ -26,6 +36,7 @@ struct Step {
 
   Kind kind;
   KernelFunction function;
+  std::shared_ptr<void> library = hold_library(function);
   int64_t count;              // programs or trips
   std::vector<Place> places;  // a kernel's arguments, or the one that control flow tests
   std::vector<Sequence> sequences;

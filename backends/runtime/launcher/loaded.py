@@ -32,9 +32,12 @@ class Session:
 class LoadedProgram:
     """Serves every device of its platform. Kernels and graphs are freed once neither it nor XLA refers to them."""
 
-    def __init__(self, program: Program, description: bytes, device: driver.Device | None) -> None:
-        """`description` is from `cuda.describe` for the device, or without one from `cpu.describe`."""
+    def __init__(
+        self, program: Program, description: bytes, device: driver.Device | None, kernels: Sequence[ctypes.CDLL] = ()
+    ) -> None:
+        """`description` is from `cuda.describe` for the device, or else from `cpu.describe` for these `kernels`."""
         self.program = program
+        self._kernels = kernels  # so that an equal program shares them
         self.platform: library.Platform = "cuda" if device else "cpu"
         self._device = device
         self._library = library.launcher(self.platform)
