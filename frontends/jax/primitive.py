@@ -159,7 +159,8 @@ class _Lowering:
         if self._platform != "cpu":
             warn_of_offloading(jaxpr, self._name)
         whole = jax_private.jaxpr_to_stablehlo(jaxpr, self._name, self._host)
-        return self._check_results(lower_sharded(context, operands, whole, self._name, self._lower_cut))
+        ordered = jax_private.tokens_of(context, jaxpr.effects)
+        return self._check_results(lower_sharded(context, operands, whole, ordered, self._name, self._lower_cut))
 
     def _lower_cut(
         self,

@@ -70,7 +70,7 @@ def jaxpr_to_stablehlo(jaxpr: Any, name: str, host: Host | None) -> Any:
             name,
             jaxpr,
             num_const_args=0,
-            ordered_effects=list(tokens_of(host.context)) if host else [],
+            ordered_effects=list(tokens_of(host.context, jaxpr.effects)) if host else [],
             platforms=(NEUTRAL,),
             backend=None,
             axis_context=host.context.module_context.axis_context if host else sharding_impls.ShardingContext(1),
@@ -216,13 +216,13 @@ def inner_jaxprs(jaxpr: Any) -> Iterator[Any]:
     return core.subjaxprs(jaxpr)
 
 
-def tokens_of(context: Any) -> dict[Any, Any]:
-    """For each ordered effect of what is being lowered, the token that it waits for."""
-    return dict(context.tokens_in.items())
+def tokens_of(context: Any, effects: Collection[Any]) -> dict[Any, Any]:
+    """For each of these effects that is ordered, the token that it waits for. The context has its neighbours' too."""
+    return {effect: token for effect, token in context.tokens_in.items() if effect in effects}
 
 
 def pass_on_tokens(context: Any, tokens: dict[Any, Any]) -> None:
-    context.tokens_out = mlir.TokenSet(tokens)
+    context.tokens_out = context.tokens_in.update_tokens(mlir.TokenSet(tokens))
 
 
 def calls_back(equation: Any) -> bool:

@@ -33,19 +33,26 @@ mlir.register_lowering(_local_p, lambda context, *operands, rule, **_: rule(cont
 
 
 def lower_sharded(
-    context: mlir.LoweringRuleContext, operands: Sequence[Any], whole: Any, name: str, lower_local: LowerLocal
+    context: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    whole: Any,
+    ordered: dict[Any, Any],
+    name: str,
+    lower_local: LowerLocal,
 ) -> Sequence[Any]:
-    """Emit a call of `whole`, a StableHLO module that is written for arrays that span the devices."""
+    """Emit a call of `whole`, a StableHLO module that is written for arrays that span the devices.
+
+    Before its arrays, the module takes and returns a token for each effect that is `ordered`.
+    """
     count = private_sharding.device_count(context)
-    effects = tuple(jax_private.tokens_of(context))
-    tokens = len(effects)  # the module takes and returns one first for each ordered effect
+    effects, tokens = tuple(ordered), len(ordered)
     stated = [private_sharding.stated_sharding(operand) for operand in operands]
     wanted = private_sharding.wanted_shardings(private_sharding.main_of(whole).type.results)
     text, taken, returned = private_sharding.partition(whole, count, [None] * tokens + stated, wanted)
     module = _without_first_result(parse(jax_private.undisguise(text)))
     mesh, specs = _common_mesh([*taken[tokens:], *returned[tokens:]], count, private_sharding.mesh_of(context), name)
     in_specs, out_specs = tuple(specs[: len(operands)]), specs[len(operands) :]
-    donations = _donations([*jax_private.tokens_of(context).values(), *operands], module)
+    donations = _donations([*ordered.values(), *operands], module)
     unknown = [not (known or private_sharding.is_free_to_place(x)) for known, x in zip(stated, operands)]
 
     if platform_of(context) != "cpu":
@@ -53,7 +60,8 @@ def lower_sharded(
         operands = [jax_private.moved_to(context, x, aval, "device") if is_on_host(aval) else x for x, aval in arrays]
 
     def rule(local: mlir.LoweringRuleContext, shards: Sequence[Any]) -> Sequence[Any]:
-        results = lower_local(local, [*map(jax_private.tokens_of(local).get, effects), *shards], module, donations)
+        waiting = map(jax_private.tokens_of(local, effects).get, effects)
+        results = lower_local(local, [*waiting, *shards], module, donations)
         jax_private.pass_on_tokens(local, dict(zip(effects, results)))
         return results[tokens:]
 

@@ -4,16 +4,20 @@ It runs the checks that are named, or else all, on 4 CPU devices. With `--rank` 
 """
 
 import argparse
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import hlo
 from hlo import hlo_jit
+from hlo.backends import compile as compiler
+from hlo.frontends.jax import primitive, private_sharding
 from tests.frontends.support import assert_close, noise
 
 WEIGHTS, X = (noise(6, 8), noise(8, 6, seed=1)), noise(12, 6, seed=2)
@@ -103,6 +107,20 @@ def check_placement():
     assert hlo_jit(jnp.tanh)(jax.device_put(X, device)).devices() == {device}
     with jax.default_device(device):
         assert hlo_jit(jnp.tanh)(X).devices() == {device}
+
+
+def check_the_device_that_is_compiled_for():
+    seen, device = [], jax.local_devices()[1]
+    with mock.patch.object(primitive, "gpu_of", lambda context: seen.append(private_sharding.local_ordinal(context))):
+        hlo_jit(jnp.tanh).lower(jax.device_put(X, device)).survey()
+    assert set(seen) == {device.local_hardware_id} != {jax.local_devices()[0].local_hardware_id}
+
+
+def check_one_rank_compiles():
+    unseen = int(multihost_utils.broadcast_one_to_all(np.random.randint(2, 1 << 30)))  # so that the cache misses
+    with mock.patch.object(compiler, "compile_in_place", wraps=compiler.compile_in_place) as compiles:
+        hlo_jit(lambda x: x % unseen)(place(np.arange(8, dtype=np.int32), mesh_of(), P("d")))
+    assert multihost_utils.process_allgather(np.int32(compiles.call_count)).sum() == 1
 
 
 def run_checks(checks):

@@ -147,7 +147,10 @@ def check_callbacks():
     jax.effects_barrier()
     hlo_jit(note)(ones * 3)
     jax.effects_barrier()
-    assert seen == [8, 0, 16, 0, 24]
+    double = hlo_jit(lambda x: x * 2, in_shardings=ones.sharding)
+    jax.jit(lambda x: ordered(double(ordered(x))))(ones)
+    jax.effects_barrier()
+    assert seen == [8, 0, 16, 0, 24, 8, 0, 32, 0]
 
 
 def check_a_call_inside_another_jit():
@@ -162,6 +165,24 @@ def check_the_switch():
     with hlo.install(fallback=False) as installation:
         assert_close(jax.jit(lambda x, w: jnp.tanh(x @ w))(put(X, "a", "b"), put(W, "b")), np.tanh(X @ W))
     assert "compiled, around all-reduce" in installation.summary()
+
+
+def check_a_gradient_is_reduced_while_the_next_is_computed():
+    def loss(weights, x):
+        for weight in weights:
+            x = jnp.tanh(x @ weight)
+        return x.sum()
+
+    square = partial(jax.ShapeDtypeStruct, (4096, 4096), jnp.float32)
+    lowered = hlo_jit(jax.grad(loss)).lower([square(sharding=split())] * 4, square(sharding=split(("a", "b"))))
+    gradients = [part.text.count(" dot(") for part in lowered.survey().parts]
+    assert len(gradients) >= 4 and sum(gradients) == 4 + 4 + 3
+
+
+def check_a_report():
+    report = hlo.explain(lambda x, w: jnp.tanh(x @ w))(put(X, "a", "b"), put(W, "b"))
+    assert [(op.name, op.kind) for op in report.hosted] == [("all-reduce", "collective")]
+    assert [kernel.flops for kernel in report.kernels if kernel.kind == "matmul"] == [2 * 4 * 6 * 8]  # on one device
 
 
 def transformer(kind, stacked=False):

@@ -8,6 +8,7 @@ from tests.frontends.support import output_of, python
 
 MANUAL, SHARDED = "tests.frontends.on_devices", "tests.frontends.on_meshes"
 TRAINING = ["data", "fsdp", "tensor", "mixed", "scan"]
+OF_RANKS = ["check_data_parallel", "check_the_device_that_is_compiled_for", "check_one_rank_compiles"]
 
 
 def test_four_cpu_devices():
@@ -26,7 +27,7 @@ def test_sharded_training():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("program", "checks"), [(MANUAL, ["check_data_parallel"]), (SHARDED, TRAINING)])
+@pytest.mark.parametrize(("program", "checks"), [(MANUAL, OF_RANKS), (SHARDED, TRAINING)])
 def test_two_processes_on_loopback(program, checks):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"--address=127.0.0.1:{probe.getsockname()[1]}"
