@@ -7,14 +7,19 @@ types and devices, and it decomposes the rest.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 
 from hlo.frontends.torch.randomness import draw_seed, random_words, threshold_for
+from hlo.frontends.torch.tensors import inverse
 
 _INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, float dropout, bool causal, float? scale"
 _library = torch.library.Library("hlo", "FRAGMENT")
@@ -47,9 +52,8 @@ def _empty_results(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[
 
 def _empty_gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
     query, key, value, mask = arguments[4:8]
-    return *(_empty_rows(x, x.shape[3]) for x in (query, key, value)), mask.new_empty(mask.shape) if arguments[
-        -1
-    ] else None
+    of_mask = mask.new_empty(mask.shape) if arguments[-1] else None
+    return *(_empty_rows(x, x.shape[3]) for x in (query, key, value)), of_mask
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
@@ -119,6 +123,7 @@ torch.library.register_fake(attention_backward, _empty_gradients, lib=_library)
 torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def whole_attention(
@@ -133,16 +138,14 @@ def whole_attention(
     enable_gqa: bool = False,
 ) -> Any:
     """PyTorch's own decomposition takes what is unusual, and raises the errors for what is wrong."""
-    if (
-        not _is_plain(query, key, value, attn_mask, enable_gqa)
-        or dropout_p >= 1
-        or (is_causal and attn_mask is not None)
-    ):
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            return _SDPA._op_dk(
-                torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, scale=scale, enable_gqa=enable_gqa
-            )
+    tensors = query, key, value, attn_mask
+
+    def in_pytorch(*tensors: Tensor | None) -> Any:
+        return _SDPA._op_dk(_COMPOSITE, *tensors, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+
+    if not _is_plain(*tensors, enable_gqa) or dropout_p >= 1 or (is_causal and attn_mask is not None):
+        with sdpa_kernel(SDPBackend.MATH):
+            return in_pytorch(*tensors)
 
     def with_four_dims(x: Tensor) -> Tensor:
         return x if x.dim() == 4 else x[(None,) * (4 - x.dim())]
@@ -150,11 +153,28 @@ def whole_attention(
     mask = None if attn_mask is None else with_four_dims(attn_mask)
     seed = draw_seed(query.device) if dropout_p > 0 else None
     result = attention(*map(with_four_dims, (query, key, value)), mask, seed, dropout_p, is_causal, scale)[0]
-    return result if query.dim() == 4 else result.squeeze(tuple(range(4 - query.dim())))
+    result = result if query.dim() == 4 else result.squeeze(tuple(range(4 - query.dim())))
+    order = _order_in_memory(in_pytorch, tensors)  # the model may take a view that only eager's strides allow
+    in_order = result.permute(order)
+    return result if in_order.is_contiguous() else in_order.contiguous().permute(inverse(order))
+
+
+def _order_in_memory(op: Callable[..., Tensor], tensors: Sequence[Tensor | None]) -> list[int]:
+    """The dimensions of the op's result from major to minor. It is called on stand-ins, and is not traced."""
+
+    def stand_in(x: Tensor) -> Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device, requires_grad=x.requires_grad)
+
+    fake_mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or FakeTensorMode()
+    with _disable_current_modes(), fake_mode:
+        result = op(*(None if x is None else stand_in(x) for x in tensors))
+        return compute_elementwise_output_logical_to_physical_perm(result)[0]  # type: ignore[no-any-return]
 
 
 def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_grouped: bool) -> bool:
     tensors = query, key, value
+    if any(map(is_traceable_wrapper_subclass, tensors)):  # such as a DTensor, which knows only PyTorch's own ops
+        return False
     if any(x.dtype != query.dtype or x.dim() != query.dim() or x.is_nested or x.numel() == 0 for x in tensors):
         return False
     if not (2 <= query.dim() <= 4 and query.is_floating_point()) or key.shape[:-1] != value.shape[:-1]:
@@ -174,9 +194,8 @@ def _is_plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is
 @contextmanager
 def keeping_attention_whole() -> Iterator[None]:
     """While it lasts, tracing decomposes the op our way, also where it is called from inside PyTorch's own layers."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
     before = dict(_SDPA.py_kernels)
-    _SDPA.py_kernels[key] = whole_attention
+    _SDPA.py_kernels[_COMPOSITE] = whole_attention
     _SDPA._dispatch_cache.clear()
     try:
         yield

@@ -18,6 +18,7 @@ from hlo.frontends.torch.nodes import frames_of
 from hlo.frontends.torch.parts import TorchSettings
 from hlo.frontends.torch.randomness import share_seeds
 from hlo.frontends.torch.saving import partition
+from hlo.frontends.torch.unused_results import BackwardGraph, omitting_zeros
 
 # Every call is one CUDA graph in any case.
 _MODES = {"reduce-overhead": "default", "max-autotune-no-cudagraphs": "max-autotune", "lite": "fast-compile"}
@@ -44,6 +45,7 @@ def capture(
 ) -> Callable[..., Any]:
     """`observe` sees each graph before its first call."""
     name = _name_of(graph)
+    backwards: list[fx.GraphModule] = []
 
     def compiled(aten_graph: fx.GraphModule, title: str, is_guarded: bool) -> CompiledGraph:
         made = CompiledGraph(aten_graph, title, settings, is_guarded)
@@ -54,16 +56,22 @@ def capture(
         share_seeds(aten_graph.graph)
         return compiled(aten_graph, name, True)
 
+    def partitioned(joint: fx.GraphModule, examples: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, backward = partition(joint, examples, **options)
+        backwards.append(backward)
+        return forward, backward
+
     backend = aot_autograd(
         inference_compiler=inference,
         fw_compiler=lambda forward, _: compiled(forward, name, True),
-        bw_compiler=lambda backward, _: compiled(backward, f"{name}_backward", False),
-        partition_fn=partition,
+        bw_compiler=lambda backward, _: BackwardGraph(backward, lambda x: compiled(x, f"{name}_backward", False)),
+        partition_fn=partitioned,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
     with keeping_attention_whole(), torch._functorch.config.patch(enable_autograd_cache=False):
-        return backend(graph, examples)  # type: ignore[no-any-return]
+        forward: Callable[..., Any] = backend(graph, examples)
+    return omitting_zeros(forward, backwards[-1]) if backwards else forward
 
 
 def _name_of(graph: fx.GraphModule) -> str:

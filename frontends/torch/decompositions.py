@@ -80,6 +80,26 @@ def _for_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
     return decomposed
 
 
+@_decomposes(aten._native_batch_norm_legit_functional.default)
+def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
+    """In bf16 the variance comes from plain sums, which the kernel that makes `x` can take as it goes.
+
+    A GPU's short runs of f32 sums lose less than rounding `x` to 8 bits has added. A CPU's long ones would not.
+    """
+    old_mean, old_variance, training, momentum, epsilon = settings
+    if x.dtype != torch.bfloat16 or not (training and x.is_cuda):
+        return decomposition_table[aten._native_batch_norm_legit_functional.default](x, weight, bias, *settings)
+    wide, others, count = x.float(), [0, *range(2, x.dim())], x.numel() / x.shape[1]
+    mean = wide.mean(others)
+    variance = ((wide * wide).mean(others) - mean * mean).clamp_min(0)
+    scale = (variance + epsilon).rsqrt()
+    channels = (slice(None), *[None] * (x.dim() - 2))
+    y = (x - mean[channels]) * (scale if weight is None else scale * weight)[channels]
+    y = y if bias is None else y + bias[channels]
+    news = (mean, old_mean), (variance * (count / (count - 1)), old_variance)
+    return y.to(x.dtype), mean, scale, *(momentum * new + (1 - momentum) * old for new, old in news)
+
+
 @_decomposes(aten.masked_scatter.default)
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if source.numel() == 0:

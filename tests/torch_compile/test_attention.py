@@ -42,6 +42,11 @@ def test_it_matches_eager(name, device):
     assert_like_eager(*case(name, device, 24))
 
 
+def test_its_result_has_eagers_strides(device):
+    rows_first = torch.randn(6, 2, 4, 8, device=device).permute(1, 2, 0, 3)
+    assert_like_eager(lambda x: F.scaled_dot_product_attention(x, x, x), rows_first)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_eager_in_16_bits(name):

@@ -21,14 +21,14 @@ def line_of(fn, text):
     return first + next(number for number, line in enumerate(lines) if text in line)
 
 
-@torch.library.custom_op("hlo_test::turned", mutates_args=())
-def turned(x: torch.Tensor, is_honest: bool) -> torch.Tensor:
+@torch.library.custom_op("hlo_test::transposed", mutates_args=())
+def transposed(x: torch.Tensor, is_honest: bool) -> torch.Tensor:
     if x.isnan().any():
         raise ValueError("no NaNs here")
     return x.T.clone() if is_honest else x[1:].clone()
 
 
-turned.register_fake(lambda x, is_honest: x.new_empty(x.shape[::-1]))
+transposed.register_fake(lambda x, is_honest: x.new_empty(x.shape[::-1]))
 
 
 def test_it_needs_no_import_and_trains_in_two_processes_without_jax(tmp_path):
@@ -58,13 +58,13 @@ def test_modes_and_options():
 
 def test_hosted_ops_run_between_parts_and_are_listed(device):
     def fn(x):
-        y = turned(x.sin(), True) * 2
+        y = transposed(x.sin(), True) * 2
         return torch.linalg.matrix_exp(y[:3, :3]) + 1, y[y > 0].cos()
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         compiled = assert_like_eager(fn, torch.randn(4, 6, device=device), fullgraph=False)
     assert [(op.kind, op.source.line) for op in compiled.hosted] == [
-        ("custom op", line_of(fn, "turned")),
+        ("custom op", line_of(fn, "transposed")),
         ("no lowering", line_of(fn, "matrix_exp")),
         ("data-dependent shape", line_of(fn, "matrix_exp")),
     ]
@@ -72,9 +72,9 @@ def test_hosted_ops_run_between_parts_and_are_listed(device):
 
 def test_errors_name_the_users_line():
     def fn(x, is_honest):
-        return turned(x + 1, is_honest) * 2
+        return transposed(x + 1, is_honest) * 2
 
-    where = f"{__file__}:{line_of(fn, 'turned')}"
+    where = f"{__file__}:{line_of(fn, 'transposed')}"
     with pytest.raises(Exception, match=f"need PyTorch:\n.*{where}"):
         Compiled(fn, fullgraph=True)(torch.ones(2, 3), True)
     with pytest.raises(ValueError, match=where):
@@ -101,6 +101,21 @@ def test_a_changing_number_stays_right():
     compiled, x = Compiled(lambda x, n, scale: x[n:] * scale + n), torch.randn(8)
     for n, scale in ((1, 0.5), (2, 1.5), (3, -2.0)):
         torch.testing.assert_close(compiled(x, n, scale), x[n:] * scale + n)
+
+
+def test_an_unused_result_costs_the_backward_pass_nothing(device):
+    def fn(x):
+        return x.sin().sum(), (x * x).T, x.exp()
+
+    compiled, x = Compiled(fn), torch.randn(4, 6, device=device, requires_grad=True)
+    for used in ([0, 2], [2], [1], [0, 1, 2]):
+        results = compiled(x), fn(x)
+        torch.testing.assert_close(*(torch.autograd.grad(sum(ys[n].sum() for n in used), x) for ys in results))
+    _, general, special = (len(executable.signature.parameters) for executable in compiled.executables)
+    assert special == general - 1
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        compiled(x)[0].backward()
+    torch.testing.assert_close(x.grad, x.cos())
 
 
 class Model(nn.Module):

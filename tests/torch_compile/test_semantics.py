@@ -56,7 +56,21 @@ def test_a_channels_last_network_trains_and_updates_its_buffers(device):
     model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
     images = torch.randn(2, 3, 16, 16, device=device).contiguous(memory_format=torch.channels_last)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        assert_like_eager(model, images.requires_grad_())
+        compiled = assert_like_eager(model, images.requires_grad_())
+    assert "s64" not in str(compiled.executables[-1].signature.parameters)  # the pool's positions are saved narrow
+
+
+def test_batch_norm_in_bf16_is_accurate_far_from_zero(device):
+    x = (
+        torch.randn(64, 4, 32, 32, device=device) + torch.tensor([0, 1, 10, -50], device=device)[:, None, None]
+    ).bfloat16()
+    ours, exact = (
+        nn.BatchNorm2d(4, momentum=1, device=device, dtype=dtype) for dtype in (torch.float32, torch.float64)
+    )
+    got, want = Compiled(ours, fullgraph=True)(x), exact(x.double())
+    torch.testing.assert_close(
+        [got, *ours.buffers()], [want, *exact.buffers()], rtol=5e-3, atol=5e-3, check_dtype=False
+    )
 
 
 def test_views_share_memory_and_mutations_are_seen(device):
@@ -67,9 +81,9 @@ def test_views_share_memory_and_mutations_are_seen(device):
         return x.T, z, z[1]
 
     x, y = torch.ones(4, 4, device=device), torch.ones(4, 8, device=device)
-    turned, z, row = Compiled(fn)(x, y[:, ::2])
+    transposed, z, row = Compiled(fn)(x, y[:, ::2])
     assert x.sum(1).tolist() == [4, 8, 8, 4] and y.sum(1).tolist() == [12, 16, 16, 12]
-    assert turned.data_ptr() == x.data_ptr() and row.data_ptr() == z[1].data_ptr()
+    assert transposed.data_ptr() == x.data_ptr() and row.data_ptr() == z[1].data_ptr()
 
 
 def test_a_mutated_argument_may_overlap_another(device):

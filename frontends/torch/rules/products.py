@@ -113,11 +113,11 @@ def _image_gradient(out: Result, grad: Expr, filters: Expr, sizes: Sequence[int]
     source, order = untransposed(filters)
     flipped = source.apply("reverse", dimensions=tuple(sorted(order[2:]))).transpose(order)
     if layer.groups == 1:
-        turned = permuted(flipped, [1, 0, *range(2, filters.rank)])
+        transposed = permuted(flipped, [1, 0, *range(2, filters.rank)])
     else:
         grouped = flipped.reshape([layer.groups, outputs // layer.groups, inputs, *taps_each]).swap(1, 2)
-        turned = grouped.reshape([layer.groups * inputs, outputs // layer.groups, *taps_each])
-    return _slide(out, grad, turned, window, layer.groups)
+        transposed = grouped.reshape([layer.groups * inputs, outputs // layer.groups, *taps_each])
+    return _slide(out, grad, transposed, window, layer.groups)
 
 
 def _filter_gradient(out: Result, grad: Expr, image: Expr, taps_each: Sequence[int], layer: _Layer) -> Expr:
