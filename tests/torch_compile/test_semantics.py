@@ -60,6 +60,13 @@ def test_a_channels_last_network_trains_and_updates_its_buffers(device):
     assert "s64" not in str(compiled.executables[-1].signature.parameters)  # the pool's positions are saved narrow
 
 
+@pytest.mark.parametrize(("taps", "strides", "padding"), [(2, 2, 0), ((1, 2), (2, 3), (0, 1))])
+def test_the_gradient_of_windows_that_do_not_overlap(taps, strides, padding, device):
+    images = torch.randn(2, 3, 9, 10, device=device, requires_grad=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_like_eager(nn.Conv2d(3, 8, taps, strides, padding, device=device), images)
+
+
 def test_batch_norm_in_bf16_is_accurate_far_from_zero(device):
     x = (
         torch.randn(64, 4, 32, 32, device=device) + torch.tensor([0, 1, 10, -50], device=device)[:, None, None]

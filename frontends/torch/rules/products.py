@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from hlo import dtypes
-from hlo.attributes import ConvolutionDims, WindowDim
+from hlo.attributes import ConvolutionDims, PadDim, WindowDim
 from hlo.dtypes import DType
 from hlo.frontends.torch.rules.indexing import cropped
 from hlo.frontends.torch.rules.reductions import reduced
@@ -23,6 +24,7 @@ from hlo.frontends.torch.rules.table import (
     untransposed,
     widened,
 )
+from hlo.frontends.torch.rules.views import padded
 from hlo.frontends.torch.tensors import inverse
 from hlo.passes.expand.expression import Expr
 from hlo.shape import array
@@ -104,7 +106,23 @@ def _forward(out: Result, image: Expr, filters: Expr, layer: _Layer) -> Expr:
     return _slide(out, image, filters, window, layer.groups)
 
 
+def _patches(out: Result, grad: Expr, filters: Expr, sizes: Sequence[int], layer: _Layer) -> Expr:
+    """The image's gradient where windows do not overlap: one product gives each window's, with no zeros to multiply."""
+    rank, counts = len(sizes), grad.dims[2:]
+    out = replace(out, switches=out.switches._replace(tf32_products=out.switches.tf32_convolutions))
+    each = dot(out, _channels_last(grad), _channels_last(filters), 0, ([rank + 1], [0]), grad.dtype)
+    each = each.transpose([0, *(dim + step for dim in range(1, rank + 1) for step in (0, rank)), 2 * rank + 1])
+    gaps = {2 * n + 2: PadDim(0, stride - each.dims[2 * n + 2]) for n, stride in enumerate(layer.strides)}
+    extents = [count * stride for count, stride in zip(counts, layer.strides)]
+    image = padded(each, each.scalar(0), gaps).reshape([grad.dims[0], *extents, filters.dims[1]])
+    edges = {n + 1: PadDim(-pad, sizes[n] + pad - extents[n]) for n, pad in enumerate(layer.padding)}
+    return _channels_first(padded(image, each.scalar(0), edges))
+
+
 def _image_gradient(out: Result, grad: Expr, filters: Expr, sizes: Sequence[int], layer: _Layer) -> Expr:
+    are_apart = all(taps <= stride for taps, stride in zip(filters.dims[2:], layer.strides))
+    if are_apart and max(layer.strides) > 1 and max(layer.dilations) == layer.groups == 1:
+        return _patches(out, grad, filters, sizes, layer)
     window = []
     for size, count, taps, stride, pad, dilation in zip(sizes, grad.dims[2:], filters.dims[2:], *layer[:3]):
         reach = (taps - 1) * dilation
