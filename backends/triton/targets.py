@@ -70,6 +70,7 @@ class GpuTarget(Target):
     register_bytes: int = 256 << 10  # of a multiprocessor
     unit_bytes_per_second: float = 80e9  # that one multiprocessor draws from the L2 cache
     load_seconds: float = 0.7e-6  # the latency of a load from memory
+    cta_seconds: float = 1.2e-9  # between the starts of two CTAs
     has_tma: bool = False
     has_dependent_launch: bool = False
     multiplies_from_shared: bool = True  # else operands pass through registers, and with TMA attention spills

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from hlo.convolutions import RESULT, as_layer
 from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
+from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Indirect, axes_of
 from hlo.ops import ELEMENTWISE
 from hlo.passes.context import Context
@@ -20,7 +23,7 @@ from hlo.shape import Shape, row_major
 _TRANSPOSED = 0.5
 _SCATTERED = 4.0
 _MISALIGNED = 2.0  # a large matrix whose rows are not whole vectors is copied before the matrix units read it
-_SECTOR_BYTES, _VECTOR_BYTES = 32, 16
+_LINE_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 128, 32, 16
 _WORTH_ALIGNING = 4 << 20  # bytes
 
 
@@ -35,6 +38,13 @@ class Access(NamedTuple):
     array: int  # among the operands and then the results
     shape: Shape
     paces: tuple[Pace | None, ...]  # of each dimension; None where it is constant or read from data
+    nbytes: int  # that it moves; a gather or a scatter may come to each element many times
+    indirect: frozenset[int] = frozenset()  # the dimensions whose index is read from data
+
+    def run_bytes(self, stored: Sequence[int]) -> int:
+        """How much lies side by side at each index that is read from data."""
+        inner = takewhile(lambda dim: dim not in self.indirect, stored)
+        return math.prod(self.shape.dims[dim] for dim in inner) * self.shape.dtype.itemsize
 
 
 @dataclass
@@ -56,8 +66,10 @@ class Walk:
             )
             is_short = shape.dims[stored[0]] * shape.dtype.itemsize < _SECTOR_BYTES
             if not in_tile or (is_short and stored[0] != max(stored)):
-                cost += _SCATTERED * shape.nbytes
+                cost += _SCATTERED * access.nbytes
             else:
+                if access.indirect:
+                    cost += _SCATTERED * access.nbytes * max(1 - access.run_bytes(stored) / _LINE_BYTES, 0)
                 minors.append((pace, access))
                 if has_matrix_units and self.tile_axes and is_misaligned(shape, stored[0]):
                     cost += _MISALIGNED * shape.nbytes
@@ -65,7 +77,7 @@ class Walk:
             return cost
         # The kernel runs fastest along one pace, and transposes what moves at that pace in another dimension.
         transposed = (
-            sum(access.shape.nbytes for pace, access in minors if pace != fastest and fastest in access.paces)
+            sum(x.nbytes for pace, x in minors if pace != fastest and (fastest in x.paces or x.indirect))
             for fastest, widest in minors
             if widest.shape.size == max(access.shape.size for _, access in minors)
         )
@@ -97,12 +109,17 @@ def walk_of(instruction: Instruction, context: Context) -> Walk:
         if node.buffer.role != "scratch" and node.address.terms:
             major_first = shape.layout[::-1]
             stored = delinearize(node.address, [shape.dims[dim] for dim in major_first])
-            # A step along an axis that also changes an index read from data may land anywhere.
+            # A step along an axis that also changes an index read from data may land anywhere. But where rows and
+            # columns share one axis, the columns are its remainder, and that index follows the rows.
             jumps = axes_of(variable.expr for variable in node.address.variables if isinstance(variable, Indirect))
             paces = [_pace(stored[major_first.index(dim)]) for dim in range(shape.rank)]
             if dots and array in channels:
                 paces = [Pace(dots[0].axis, 1) if dim == channels[array] else None for dim in range(shape.rank)]
-            accesses.append(Access(array, shape, tuple(None if p and p.axis in jumps else p for p in paces)))
+            columns = {dim for dim, index in zip(major_first, stored) if any(d.remainder for d in index.divisions())}
+            steady = tuple(None if p and p.axis in jumps and dim not in columns else p for dim, p in enumerate(paces))
+            indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jumps(index))
+            moved = points(node.axes) * shape.dtype.itemsize if indirect else shape.nbytes
+            accesses.append(Access(array, shape, steady, moved, indirect))
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
     return Walk(list(dict.fromkeys(accesses)), tile_axes or None, frozenset(dot.axis for dot in dots))
 
@@ -136,8 +153,14 @@ def _row_major_walk(shapes: Sequence[Shape]) -> Walk:
     pace, accesses = Pace(Var("last", 0, 1), 1), []
     for array, shape in enumerate(shapes):
         last = significant(row_major(shape.rank), shape.dims)[:1]
-        accesses.append(Access(array, shape, tuple(pace if dim in last else None for dim in range(shape.rank))))
+        paces = tuple(pace if dim in last else None for dim in range(shape.rank))
+        accesses.append(Access(array, shape, paces, shape.nbytes))
     return Walk(accesses, None)
+
+
+def _jumps(index: Expr) -> bool:
+    """Whether it is read from data anew for each row, unlike the start of a dynamic slice."""
+    return any(isinstance(variable, Indirect) and axes_of([variable.expr]) for variable in index.variables)
 
 
 def _pace(index: Expr) -> Pace | None:

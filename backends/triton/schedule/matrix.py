@@ -75,6 +75,7 @@ _TYPICAL_TILES = (_TILES[0], _TILES[3], _TILES[6], _TILES[7], _TILES[14], _TILES
 _WIDEST_ROW = 256  # a longer axis that is reduced after the product is spread over CTAs
 _ACCUMULATOR_BYTES_PER_WARP = 16384  # half of its registers
 _SPARE_BYTES_PER_WARP = 8192  # of registers, beside the accumulators
+_ELEMENTS_PER_WARP = 512  # of a tile that is no product's
 _MOST_COSTLY_OPS = 128  # in one thread's epilogue; several times that takes minutes to compile
 _MOST_REPACKED = 4
 _PANELS_IN_CACHE = 6  # one group's A operands take at most this part of the L2 cache
@@ -261,6 +262,8 @@ class _Product:
         for dot in self.dots:
             size = dot.left.dtype.itemsize
             tiler.fix(dot.axis, max(min(ceil_power(dot.axis.size), tile.depth_bytes // size), 32 if size == 1 else 16))
+        # A narrow product leaves registers to spare only as far as its own tile is small.
+        tiler.budget = min(tiler.budget, max(tiler.tile(), _ELEMENTS_PER_WARP * tile.warps))
         for axis in structure.sequential:
             if all(axis not in dot.axes for dot in self.dots):
                 tiler.fill(axis)

@@ -75,10 +75,18 @@ def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
 
 def _offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
     """Each family's best comes before any runner-up, as estimates err more between families than within one."""
-    families = [filter(_tiles_dots, family(kernel, target)) for family in FAMILIES]
+    families = [
+        (_with_starts(offer, target) for offer in family(kernel, target) if _tiles_dots(offer)) for family in FAMILIES
+    ]
     best = sorted((offer for offers in families for offer in islice(offers, 1)), key=_SECONDS)
     yield from best
     yield from heapq.merge(*families, key=_SECONDS)
+
+
+def _with_starts(offer: Offer, target: GpuTarget) -> Offer:
+    """No plan is done before its last CTA has started, however little each has to do."""
+    ctas = sum(schedule.persistent or schedule.ctas for _, schedule in offer.plan.stages)
+    return offer._replace(seconds=max(offer.seconds, ctas * target.cta_seconds))
 
 
 def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
