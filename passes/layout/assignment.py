@@ -20,6 +20,7 @@ from hlo.passes.simplify.calls import flatten_call_graph
 from hlo.passes.simplify.structure import kernel_key
 from hlo.shape import Shape, row_major
 
+_SMALLEST_GAIN = 1 / 64  # of an array's bytes; kernels differ by more than that in ways that are not costed
 _SEEDS = 4  # how many classes of a group of views suggest layouts
 _REORDERING = frozenset({"transpose", "gather", "scatter", "convolution", "dynamic-slice", "dynamic-update-slice"})
 
@@ -159,7 +160,7 @@ class _Chooser:
             _undecide(group)
             seed.layout = layout
             group = _spread([seed])
-            if array.layout is not None and (cost := self._cost(group)) < least:
+            if array.layout is not None and (cost := self._cost(group)) < least - _SMALLEST_GAIN * array.shape.nbytes:
                 best, least = (seed, layout), cost
         _undecide(group)
         seed, layout = best

@@ -13,7 +13,7 @@ from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
 from hlo.kernel.analysis.structure import points
-from hlo.kernel.ir import Indirect, axes_of
+from hlo.kernel.ir import Compute, Indirect, Load, reachable
 from hlo.ops import ELEMENTWISE
 from hlo.passes.context import Context
 from hlo.passes.layout.views import Layout, significant
@@ -109,15 +109,13 @@ def walk_of(instruction: Instruction, context: Context) -> Walk:
         if node.buffer.role != "scratch" and node.address.terms:
             major_first = shape.layout[::-1]
             stored = delinearize(node.address, [shape.dims[dim] for dim in major_first])
-            # A step along an axis that also changes an index read from data may land anywhere. But where rows and
-            # columns share one axis, the columns are its remainder, and that index follows the rows.
-            jumps = axes_of(variable.expr for variable in node.address.variables if isinstance(variable, Indirect))
+            # A step along an axis that also changes an index read from data may land anywhere.
+            jumps = _jump_periods(node.address)
             paces = [_pace(stored[major_first.index(dim)]) for dim in range(shape.rank)]
             if dots and array in channels:
                 paces = [Pace(dots[0].axis, 1) if dim == channels[array] else None for dim in range(shape.rank)]
-            columns = {dim for dim, index in zip(major_first, stored) if any(d.remainder for d in index.divisions())}
-            steady = tuple(None if p and p.axis in jumps and dim not in columns else p for dim, p in enumerate(paces))
-            indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jumps(index))
+            steady = tuple(p if p and p.period < jumps.get(p.axis, math.inf) else None for p in paces)
+            indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jump_periods(index))
             moved = points(node.axes) * shape.dtype.itemsize if indirect else shape.nbytes
             accesses.append(Access(array, shape, steady, moved, indirect))
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
@@ -158,9 +156,17 @@ def _row_major_walk(shapes: Sequence[Shape]) -> Walk:
     return Walk(accesses, None)
 
 
-def _jumps(index: Expr) -> bool:
-    """Whether it is read from data anew for each row, unlike the start of a dynamic slice."""
-    return any(isinstance(variable, Indirect) and axes_of([variable.expr]) for variable in index.variables)
+def _jump_periods(index: Expr) -> dict[Var, int]:
+    """After how many steps along each axis a part of the index is read from data anew."""
+    periods: dict[Var, int] = {}
+    for node in reachable([variable.node for variable in index.variables if isinstance(variable, Indirect)]):
+        if isinstance(node, Load):
+            paces = [pace for atom, _ in node.address.terms if (pace := _pace(atom.expr))]
+        else:
+            paces = [Pace(axis, 1) for axis in node.axes if not isinstance(node, Compute)]
+        for axis, period in paces:
+            periods[axis] = min(period, periods.get(axis, period))
+    return periods
 
 
 def _pace(index: Expr) -> Pace | None:

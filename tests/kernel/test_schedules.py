@@ -245,3 +245,34 @@ def softmax_along_a_batch(x, w, v):
 def test_a_softmax_along_an_unusual_axis_is_not_recomputed_for_each_result(fn, shapes):
     module = hlo.parse(trace_to_hlo(fn, *(jax.ShapeDtypeStruct(dims, jnp.float32) for dims in shapes)))
     assert max(code.grid for code in compile_module(module, "triton").program.codes) < 1 << 18
+
+
+@pytest.mark.parametrize("side", [5, 12, 32])
+def test_a_cta_takes_several_of_a_batch_of_small_matrices(side):
+    shapes = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((200_000, side, side), (200_000, side)))
+    module = hlo.parse(trace_to_hlo(lambda a, x: jnp.einsum("bij,bj->bi", a, x), *shapes))
+    assert max(code.grid for code in compile_module(module, "triton-interpreter").program.codes) <= 200_000
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x: jnp.argmax(x, 1), [(16_000_000, 2)]),
+        (lambda x, ids: jax.ops.segment_sum(x, ids.astype(int), 2), [(4, 8_000_000), (4,)]),
+    ],
+)
+def test_a_tile_is_wider_where_the_other_axis_is_short(fn, shapes):
+    module = hlo.parse(trace_to_hlo(fn, *(jax.ShapeDtypeStruct(dims, jnp.float32) for dims in shapes)))
+    assert max(code.grid for code in compile_module(module, "triton-interpreter").program.codes) <= 32_000_000 / 1024
+
+
+def test_an_array_whose_rows_are_gathered_keeps_each_row_together():
+    def messages(x, w, senders):
+        features = jnp.einsum("cd,ndm->cnm", w, x)
+        return jnp.tanh(features[:, senders]).sum(2).T
+
+    x, w = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((4096, 128, 5), (128, 128)))
+    module = hlo.parse(trace_to_hlo(messages, x, w, jax.ShapeDtypeStruct((100_000,), jnp.int32)))
+    pipeline.optimize(module, for_h100())
+    (features,) = (op for op in module.entry.instructions if op.opcode == "fusion" and 4096 in op.dims)
+    assert features.dims[features.shape.layout[0]] == 128 or features.dims[features.shape.layout[-1]] == 4096

@@ -193,7 +193,7 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         tiler.fill(axis, choice.least_rows)
     for axis in fast[:2]:
         if axis in spread:
-            width = 256 // large_accesses(kernel)[0].dtype.itemsize
+            width = max(256 // large_accesses(kernel)[0].dtype.itemsize, tiler.room(axis) // 2)
             least = 16 if traffic(large_accesses(kernel)[0]) > _CACHED_BYTES else 4  # whole memory transactions
             tiler.fill(axis, width if can_split else min(width, max(points(spread) / target.units, least)))
         elif len(fast) > 1 and fast[1] in spread and points(spread) > target.units:

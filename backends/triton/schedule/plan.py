@@ -106,6 +106,10 @@ class Tiler:
         shapes = (axes for axes in self.shapes if containing is None or containing in axes)
         return max((math.prod(self.chosen.get(axis, 1) for axis in axes) for axes in shapes), default=1)
 
+    def room(self, axis: Var) -> int:
+        """The block that the budget leaves for an axis even if the tile covers all the others."""
+        return self.budget // math.prod(ceil_power(other.size) for other in self.kernel.axes if other != axis)
+
     def fix(self, axis: Var, block: int) -> None:
         self.chosen.setdefault(axis, block)
 

@@ -67,7 +67,7 @@ def stage(
         tiler.fill(wide)
     elif fast and _revisits_rows(kernel):
         # Rows that are picked at random stay in the cache if one narrow slab of columns is done at a time.
-        tiler.fill(fast[0], 128 // large_accesses(kernel)[0].dtype.itemsize)
+        tiler.fill(fast[0], max(128 // large_accesses(kernel)[0].dtype.itemsize, tiler.room(fast[0])))
         grid = (fast[0], *(axis for axis in grid if axis != fast[0]))
     elif fast:
         tiler.fill(fast[0], budget if long_runs else _snug(fast[0].size, budget))

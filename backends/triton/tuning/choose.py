@@ -31,6 +31,7 @@ _EXTRA_KERNELS_PER_WORKER = 5
 _EXTRA_IN_SECOND_ROUND = 2
 _MOST_CANDIDATES = 7
 _SMALLEST_SHARE = 0.005  # of the program's time, below which a fusion is not tuned
+_SMALLEST_STAKE = 0.004  # likewise, for a fusion's time over the square of a candidate's rank
 
 _TOO_LITTLE_WORK = 1 << 18  # operations; a kernel with fewer cannot take much longer than its launch
 _LONG_KERNEL = 300  # nodes; unless it has this many, which one thread may have to go through in turn
@@ -143,8 +144,8 @@ def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[
         large = [contest for contest in contests if contest.seconds >= _SMALLEST_SHARE * total]
         turns = [(contest.seconds / rank**2, contest) for contest in large for rank in range(1, _MOST_CANDIDATES)]
         budget = per_worker * build.worker_count()
-        for _, contest in sorted(turns, key=lambda turn: -turn[0]):
-            for entrant in itertools.islice(contest.further, 1 if budget > 0 else 0):
+        for stake, contest in sorted(turns, key=lambda turn: -turn[0]):
+            for entrant in itertools.islice(contest.further, int(budget > 0 and stake >= _SMALLEST_STAKE * total)):
                 known = {call.code for earlier in contest.entrants for call in earlier.calls}
                 budget -= sum(call.code not in known for call in entrant.calls)
                 contest.entrants.append(_started(entrant, options))
