@@ -122,6 +122,7 @@ HOUSEHOLDER_PRODUCT = """\
 """
 
 # In each step of a Jacobi sweep, column j is paired with (step - j) mod n. So each pair meets once.
+# Rotations use the tangent of half the angle, as a cosine that rounds to 1 would let the vectors grow.
 JACOBI_HELPERS = """\
 @triton.jit
 def partner_of(j, step):
@@ -139,8 +140,13 @@ def rotation(own, other, coupling, is_first):
     tangent = 1 / (ratio + tl.sqrt(ratio * ratio + 1))
     is_positive = ((other > own) | ((other == own) & is_first)) == (coupling > 0)
     tangent = tl.where(coupling == 0, 0, tl.where(is_positive, tangent, -tangent))
-    cosine = reciprocal($root(tangent * tangent + 1))
-    return cosine, tangent * cosine, tangent
+    secant = $root(tangent * tangent + 1)
+    return tangent / (1 + secant), tangent * reciprocal(secant), tangent
+
+
+@triton.jit
+def rotated(own, other, half, sine):
+    return own - sine * (other + half * own)
 
 
 @triton.jit
@@ -169,12 +175,12 @@ EIGH = """\
             beside, below = partner_of(column, step), partner_of(row, step)
             coupling = pick(row == beside, a, 1)
             coupling = tl.where(column < beside, coupling, take(coupling, beside, 2))
-            cosine, sine, tangent = rotation(diagonal, take(diagonal, beside, 2), coupling, column < beside)
+            half, sine, tangent = rotation(diagonal, take(diagonal, beside, 2), coupling, column < beside)
             diagonal -= tangent * coupling
-            a = cosine * a - sine * take(a, beside, 2)
-            a = tl.permute(cosine, (0, 2, 1)) * a - tl.permute(sine, (0, 2, 1)) * take(a, below, 1)
+            a = rotated(a, take(a, beside, 2), half, sine)
+            a = rotated(a, take(a, below, 1), tl.permute(half, (0, 2, 1)), tl.permute(sine, (0, 2, 1)))
             a = tl.where((row == column) | (row == beside), 0, a)
-            v = cosine * v - sine * take(v, beside, 2)  # V
+            v = rotated(v, take(v, beside, 2), half, sine)  # V
         sweeps += 1
     place = sorted_places(diagonal, column)
     diagonal = tl.where(is_finite, diagonal * unit, float("nan"))
@@ -201,9 +207,9 @@ ORTHOGONALIZE = """\
             coupling = tl.where(column < beside, coupling, tl.where(column > beside, take(coupling, beside, 2), 0))
             other = take(own, beside, 2)
             is_skew |= (tl.abs(coupling) > tl.sqrt(own) * tl.sqrt(other) * $tolerance + $epsilon**3).to(tl.int32)
-            cosine, sine, _ = rotation(own, other, coupling, column < beside)
-            a = cosine * a - sine * others
-            v = cosine * v - sine * take(v, beside, 2)  # V
+            half, sine, _ = rotation(own, other, coupling, column < beside)
+            a = rotated(a, others, half, sine)
+            v = rotated(v, take(v, beside, 2), half, sine)  # V
         sweeps = tl.where(tl.max(is_skew) > 0, sweeps + 1, $most_sweeps)
     norms = $root(tl.sum(a * a, 1, keep_dims=True))
     place = sorted_places(-norms, column)
