@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from hlo.alignment import ALIGNMENT
+from hlo.backends.cpu import small_matrices
 from hlo.backends.cpu.blas import openblas
 from hlo.backends.cpu.host import vector_bits
 from hlo.backends.cpu.writer import settings, signature
@@ -33,6 +34,8 @@ _PANEL = 64  # no blocked routine uses wider ones
 
 
 def generate(op: Instruction, options: Options) -> FusionCode:
+    if code := small_matrices.generate(op, options.target):
+        return code
     kernel = _Kernel(op, options.target)
     _ROUTINES[routine_name(op)](kernel)
     return kernel.finish()

@@ -26,7 +26,8 @@ def cases(backend, *sizes, marks=()):
 
 CASES = [
     *cases("cpu", (F32, 3, 3), (F64, 9, 6), (C64, 5, 7)),
-    *cases("cpu", (F64, 2, 3), (C64, 3, 2), (F32, 1, 1), (F32, 20, 20), (C128, 170, 165), marks=SLOW),
+    *cases("cpu", (F32, 6, 11), (F64, 33, 36), marks=SLOW),
+    *cases("cpu", (F64, 2, 3), (C64, 3, 2), (F32, 1, 1), (F32, 20, 20), (F32, 40, 35), (C128, 170, 165), marks=SLOW),
     *cases("triton-interpreter", (F32, 7, 5)),
     *cases("triton-interpreter", (F64, 6, 8), marks=SLOW),
     *cases("interpreter", (C64, 6, 5), (C128, 4, 7), (F64, 3, 3), (F32, 9, 9), marks=SLOW),
