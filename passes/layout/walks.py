@@ -110,12 +110,12 @@ def walk_of(instruction: Instruction, context: Context) -> Walk:
             major_first = shape.layout[::-1]
             stored = delinearize(node.address, [shape.dims[dim] for dim in major_first])
             # A step along an axis that also changes an index read from data may land anywhere.
-            jumps = _jump_periods(node.address)
+            jumps = _jumps(node.address)
             paces = [_pace(stored[major_first.index(dim)]) for dim in range(shape.rank)]
             if dots and array in channels:
                 paces = [Pace(dots[0].axis, 1) if dim == channels[array] else None for dim in range(shape.rank)]
-            steady = tuple(p if p and p.period < jumps.get(p.axis, math.inf) else None for p in paces)
-            indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jump_periods(index))
+            steady = tuple(None if p and any(p.axis == x and p.period in at for x, at in jumps) else p for p in paces)
+            indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jumps(index))
             moved = points(node.axes) * shape.dtype.itemsize if indirect else shape.nbytes
             accesses.append(Access(array, shape, steady, moved, indirect))
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
@@ -156,17 +156,16 @@ def _row_major_walk(shapes: Sequence[Shape]) -> Walk:
     return Walk(accesses, None)
 
 
-def _jump_periods(index: Expr) -> dict[Var, int]:
-    """After how many steps along each axis a part of the index is read from data anew."""
-    periods: dict[Var, int] = {}
+def _jumps(index: Expr) -> list[tuple[Var, range]]:
+    """The paces at which a part of the index is read from data anew, as periods along each axis."""
+    found = []
     for node in reachable([variable.node for variable in index.variables if isinstance(variable, Indirect)]):
         if isinstance(node, Load):
-            paces = [pace for atom, _ in node.address.terms if (pace := _pace(atom.expr))]
-        else:
-            paces = [Pace(axis, 1) for axis in node.axes if not isinstance(node, Compute)]
-        for axis, period in paces:
-            periods[axis] = min(period, periods.get(axis, period))
-    return periods
+            digits = ((_pace(atom.expr), atom.high + 1) for atom, _ in node.address.terms)
+            found += [(pace.axis, range(pace.period, pace.period * base)) for pace, base in digits if pace]
+        elif not isinstance(node, Compute):
+            found += [(axis, range(axis.size)) for axis in node.axes]
+    return found
 
 
 def _pace(index: Expr) -> Pace | None:

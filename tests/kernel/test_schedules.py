@@ -269,10 +269,10 @@ def test_a_tile_is_wider_where_the_other_axis_is_short(fn, shapes):
 def test_an_array_whose_rows_are_gathered_keeps_each_row_together():
     def messages(x, w, senders):
         features = jnp.einsum("cd,ndm->cnm", w, x)
-        return jnp.tanh(features[:, senders]).sum(2).T
+        return jnp.einsum("cem,mk->ekc", features[:, senders], w[:5, :5])
 
     x, w = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((4096, 128, 5), (128, 128)))
     module = hlo.parse(trace_to_hlo(messages, x, w, jax.ShapeDtypeStruct((100_000,), jnp.int32)))
     pipeline.optimize(module, for_h100())
     (features,) = (op for op in module.entry.instructions if op.opcode == "fusion" and 4096 in op.dims)
-    assert features.dims[features.shape.layout[0]] == 128 or features.dims[features.shape.layout[-1]] == 4096
+    assert features.dims[features.shape.layout[0]] == 128
