@@ -8,7 +8,8 @@ from itertools import islice, takewhile
 
 from hlo import marks
 from hlo.ir import Computation, Instruction, Module, post_order
-from hlo.kernel.ir import Dot, Refusal
+from hlo.kernel.analysis.structure import analyse, points
+from hlo.kernel.ir import Kernel, Refusal
 from hlo.kernel.lower.kernel import lower
 from hlo.kernel.lower.products import contracted_dims, free_size
 from hlo.kernel.lower.region import Region
@@ -30,6 +31,8 @@ _STREAMED = ELEMENTWISE | MOVES | {"gather"}
 _LONG_STREAM = 1 << 12  # elements of one head's keys
 _LOAD_OPS = 8
 _MOST_PRODUCTS = 2  # whose totals share the registers of one kernel
+_LARGEST_GROUP = 8  # of matrices that one CTA may go through in turn
+_LONGEST_PASS = 4  # times the number of rows that CTAs share out
 _SMALLEST_PLANE = 64  # rows; a mask with fewer is small enough to store
 
 
@@ -178,7 +181,9 @@ class _Attention:
             kernel = lower(Region(members, inputs, roots, [root.shape for root in roots]))
         except Refusal:
             return False
-        tiled = sum(isinstance(node, Dot) for node in kernel.axis_ops)
+        if len(sums) > 1 and _leaves_few_ctas(kernel):
+            return False
+        tiled = len(kernel.dots)
         return tiled >= _dot_count(members) or (not tiled and sums[0].op.opcode == "dot")
 
     def _outline(self, sums: Sequence[Sum], statistics: Sequence[Instruction] = ()) -> None:
@@ -252,6 +257,16 @@ class _Attention:
             own = OPS[node.opcode].flops if node.opcode in ELEMENTWISE or node.opcode in STATIC_VIEWS else _LOAD_OPS
             self._costs.setdefault(node, own + sum(self._costs[operand] for operand in operands(node)))
         return self._costs[op]
+
+
+def _leaves_few_ctas(kernel: Kernel) -> bool:
+    """Whether it sums over a batch of products, or makes several passes along an axis far longer than the rest."""
+    structure = analyse(kernel)
+    batch = {axis for dot in kernel.dots for axis in dot.axes & dot.left.axes & dot.right.axes}
+    stuck = (axis for axis in structure.sequential if axis not in structure.splittable)
+    return any(node.axis in batch and node.axis.size > _LARGEST_GROUP for node in kernel.axis_ops) or any(
+        axis.size > _LONGEST_PASS * points(structure.parallel) for axis in stuck if axis.size > _LONG_STREAM
+    )
 
 
 def _dot_count(members: Collection[Instruction]) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hlo
+from hlo.backends.compile import compile_module
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes import pipeline
 from hlo.passes.attention import cost
@@ -103,3 +104,22 @@ def test_strict_numerics_compute_each_score_once():
 @pytest.mark.parametrize("name", STORED)
 def test_scores_stay_in_memory_where_recomputing_them_is_unsafe_or_no_gain(name):
     assert stores_scores(lambda q, k, v: STORED[name](q @ k.T, v), floats((QUERIES, 16), (KEYS, 16), (KEYS, 16)))
+
+
+def on_channels(x, w, bias):
+    return jnp.sin(jnp.tanh(jnp.tensordot(x, w, (1, 0)) + bias)).mean()
+
+
+def gated(x, w, bias):
+    y = jnp.tanh(x @ w + bias)
+    return jnp.sin(y * jax.nn.sigmoid(y.mean(0))).mean()
+
+
+@pytest.mark.parametrize(("fn", "shape"), [(on_channels, (1000, 64, 640)), (gated, (160_000, 64))])
+def test_the_scores_of_a_long_batch_are_shared_out_and_stay_on_the_matrix_units(fn, shape):
+    shapes = (jax.ShapeDtypeStruct(dims, F32) for dims in (shape, (64, 256), (256,)))
+    module = hlo.parse(trace_to_hlo(jax.value_and_grad(fn, (0, 1, 2)), *shapes))
+    codes = compile_module(module, "triton-interpreter").program.codes
+    making_scores = [code for code in codes if code.name.startswith("matmul") and code.name.endswith("kernel")]
+    assert making_scores
+    assert all("tl.dot" in code.source and code.grid >= 64 for code in making_scores)
