@@ -75,8 +75,12 @@ def check_an_explicit_mesh():
     arguments = place(X, mesh, P("a", "b")), place(W, mesh, P("b"))
     with jax.set_mesh(mesh):
         compare(fn, *arguments)
-        with pytest.raises(hlo.HloError, match="unreduced"):
-            hlo_jit(partial(jnp.dot, out_sharding=P("a", unreduced={"b"})))(*arguments)
+        unreduced = partial(jnp.dot, out_sharding=P("a", unreduced={"b"}))
+        if jax.__version_info__ >= (0, 12):  # which stores the partial sums along one more dimension
+            assert_close(shards(hlo_jit(unreduced)(*arguments)), shards(jax.jit(unreduced)(*arguments)), 1e-4)
+        else:
+            with pytest.raises(hlo.HloError, match="unreduced"):
+                hlo_jit(unreduced)(*arguments)
 
 
 def check_sizes_that_do_not_divide():
