@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax._src import core, pjit, sharding_impls
 from jax._src.interpreters import pxla
+from jax.extend.core import ClosedJaxpr
 
 from hlo.frontends.jax import private as jax_private
 
@@ -76,7 +77,7 @@ def retrace(jaxpr: Any, run: Callable[..., Sequence[Any]]) -> Any:
     """A jaxpr with the same inputs and names, which is `run(opened jaxpr, *its constants, *inputs)`."""
     opened, constants = jax_private.hoist_constants(jaxpr, {})
     traced = jax.make_jaxpr(partial(run, opened, *constants))(*jaxpr.in_avals)
-    return core.ClosedJaxpr(traced.jaxpr.replace(debug_info=jaxpr.jaxpr.debug_info), traced.consts)
+    return ClosedJaxpr(traced.jaxpr.replace(debug_info=jaxpr.jaxpr.debug_info), traced.consts)
 
 
 def run_jaxpr(jaxpr: Any, *arrays: Any) -> list[Any]:
