@@ -40,5 +40,5 @@ def error(result: Any, exact: Any) -> float:
 
 @jax.jit
 def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
-    got, want = got.astype(jnp.float32).ravel(), want.astype(jnp.float32).ravel()
+    got, want = (x.astype(jnp.complex64 if jnp.iscomplexobj(x) else jnp.float32).ravel() for x in (got, want))
     return jnp.nan_to_num(jnp.linalg.norm(got - want) / (jnp.linalg.norm(want) + 1e-30), nan=jnp.inf, posinf=jnp.inf)

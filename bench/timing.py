@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 _LOOPS = 5
 _LOOP_SECONDS = 0.1
-SLOW_SECONDS = 10  # a call that takes longer is timed once
+_SLOW_SECONDS = 10  # a call that takes longer is timed once
 
 
 class Contender(NamedTuple):
@@ -26,7 +26,7 @@ def _loop(contender: Contender, calls: int) -> float:
 def _first_look(contender: Contender) -> float:
     """Roughly how many seconds a call takes."""
     calls, seconds = 1, _loop(contender, 1)
-    while seconds < SLOW_SECONDS and (seconds := _loop(contender, calls)) * calls < _LOOP_SECONDS / 10:
+    while seconds < _SLOW_SECONDS and (seconds := _loop(contender, calls)) * calls < _LOOP_SECONDS / 10:
         calls *= 4
     return seconds
 
@@ -34,7 +34,7 @@ def _first_look(contender: Contender) -> float:
 def microseconds(contenders: dict[str, Contender]) -> dict[str, float]:
     """The contenders take turns, so that a change in the machine's clock rate or load falls on all of them."""
     seconds = {name: _first_look(contender) for name, contender in contenders.items()}
-    calls = {name: max(1, round(_LOOP_SECONDS / each)) for name, each in seconds.items() if each < SLOW_SECONDS}
+    calls = {name: max(1, round(_LOOP_SECONDS / each)) for name, each in seconds.items() if each < _SLOW_SECONDS}
     rounds = [{name: _loop(contenders[name], count) for name, count in calls.items()} for _ in range(_LOOPS)]
     seconds |= {name: statistics.median(times[name] for times in rounds) for name in calls}
     return {name: 1e6 * each for name, each in seconds.items()}

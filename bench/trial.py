@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from bench import accuracy, extra, suite, workloads
 from bench.estimates import estimate_us
-from bench.timing import SLOW_SECONDS, Contender, microseconds
+from bench.timing import Contender, microseconds
 from hlo import hlo_jit
 from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.program import launches
@@ -131,15 +131,11 @@ class Trial:
         if plan.check:
             exact = self._reference(*self._workload.args)
             for name, function in self._functions.items():
-                args, began = self._fresh_arguments(), time.perf_counter()
-                result = jax.block_until_ready(function(*args))
-                if (seconds := time.perf_counter() - began) >= SLOW_SECONDS:
-                    row.times_us[name] = 1e6 * seconds
-                row.errors[name] = accuracy.error(result, exact)
+                row.errors[name] = accuracy.error(function(*self._fresh_arguments()), exact)
             row.accurate = workloads.accurate(row.errors[OURS], row.errors[JAX])
-            del exact, args, result
-        names = (name for name in self._functions if (plan.peers or name == OURS) and name not in row.times_us)
-        row.times_us |= microseconds({name: self._contender(name) for name in names} | self._torch)
+            del exact
+        names = (name for name in self._functions if plan.peers or name == OURS)
+        row.times_us = microseconds({name: self._contender(name) for name in names} | self._torch)
         baseline = row.times_us.get(JAX)
         if not plan.small:
             result = self._functions[OURS](*self._fresh_arguments())

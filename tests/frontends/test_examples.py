@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from hlo import hlo_jit
+from hlo.passes import pipeline
 from tests.frontends.support import ROOT
 
 _PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -24,6 +25,12 @@ def test_python_in_the_docs(page, tmp_path, monkeypatch):
     for block in _PYTHON_BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that an error gives the page's line
         exec(compile(padding + block[1], str(page), "exec"), names)
+
+
+def test_the_manual_lists_the_passes_in_order():
+    table = (ROOT / "docs" / "architecture.md").read_text().split("| stage | passes | ensures |")[1].split("\n\n")[0]
+    passes = [*pipeline.NORMALIZE, *pipeline.CLEAN_UP, *pipeline.LOOPS, *dict(pipeline.LOWER)]
+    assert list(dict.fromkeys(re.findall(r"`([\w-]+)`", table))) == passes
 
 
 @pytest.mark.slow
