@@ -55,8 +55,8 @@ class ModuleBackend(_Backend):
 class KernelBackend(_Backend):
     """Generates kernels, and shares fusion, layouts and buffer assignment with the others that do."""
 
-    # Starts whatever can be made ready while the passes run, for a module of this many instructions.
-    prepare: Callable[[int, Target], None] = lambda instructions, target: None
+    # Starts whatever can be made ready while the passes run.
+    prepare: Callable[[Target], None] = lambda target: None
     # The code of each distinct fusion, given how many times each runs.
     generate: Callable[[Mapping[Instruction, int], Options], Codes]
     # Once those have been timed, what should change.

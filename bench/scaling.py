@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hlo.backends.compile import compile_in_place
 from hlo.backends.runtime.activity import compiling
-from hlo.backends.triton.toolchain.build import stop_workers
+from hlo.backends.triton.toolchain import workers
 from hlo.text.parser import parse
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def _compile(text: str, backend: str) -> Measurement:
         executable = compile_in_place(module, backend)
         executable.build()
     assert executable.program
-    stop_workers()  # a child's time counts once it has ended
+    workers.stop()  # a child's time counts once it has ended
     seconds = time.process_time() - own, _seconds_of_children() - others
     megabytes = max(_peak_megabytes() - baseline, _LEAST_MEGABYTES)
     return Measurement(instructions, len(executable.program.codes), *seconds, megabytes, str(activity.time))

@@ -88,7 +88,9 @@ class Instruction:
 
     def callees(self) -> list[Computation]:
         found = [value for value in self.attributes.values() if type(value) is Computation]
-        return found + [callee for key in CALLEE_LIST_KEYS for callee in self.attributes.get(key, ())]
+        for key in CALLEE_LIST_KEYS:
+            found += self.attributes.get(key, ())
+        return found
 
     def clone(self, operands: Iterable[Instruction]) -> Instruction:
         """The same op on other operands. It shares the computations that it calls."""

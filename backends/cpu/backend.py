@@ -27,7 +27,7 @@ def _kernels(program: Program) -> list[CCode]:
     return [code for code in program.codes if isinstance(code, CCode)]
 
 
-def _prepare(instructions: int, target: Target) -> None:
+def _prepare(target: Target) -> None:
     library.start_building("cpu")
     build.prepare(vector_bits(target) // 8)
 

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("hlo")
 
-_MOST_WORKERS = 16  # a Triton compiler takes about 250 MB
+_MOST_WORKERS = 16
 _QUIET_SECONDS, _TICK_SECONDS = 2.0, 0.25
 _ALLOCATIONS_PER_COLLECTION = 200_000  # Python's 700 makes it walk the whole heap, JAX's included, again and again
 
@@ -80,7 +80,7 @@ class Activity:
         self.jobs: dict[Hashable, Future[Any]] = {}
         self.is_stopped = False
         self._lap = time.perf_counter()
-        self._children: set[subprocess.Popen[Any]] = set()
+        self._stops: set[Callable[[], None]] = set()
 
     def lap(self, phase: str) -> None:
         """Charges the time since the last lap to a phase."""
@@ -116,25 +116,25 @@ class Activity:
         return results
 
     @contextmanager
-    def using(self, process: subprocess.Popen[Any]) -> Iterator[None]:
-        """For a process that leads its own group."""
-        self._children.add(process)
+    def stopping_with(self, stop: Callable[[], None]) -> Iterator[None]:
+        """For work in another process, which the function ends. Any thread may call it."""
+        self._stops.add(stop)
         try:
             if self.is_stopped:
-                kill(process)
+                stop()
             yield
         except BaseException:
-            kill(process)
+            stop()
             raise
         finally:
-            self._children.discard(process)
+            self._stops.discard(stop)
 
     def stop(self) -> None:
         self.is_stopped = True
         for job in self.jobs.values():
             job.cancel()
-        for process in list(self._children):
-            kill(process)
+        for stop in list(self._stops):
+            stop()
 
 
 _current: ContextVar[Activity | None] = ContextVar("activity", default=None)

@@ -9,11 +9,12 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from hlo.backends.runtime.activity import compiling
+from hlo.backends.runtime.activity import compiling, kill
 from hlo.errors import SetupError
 
 Language = Literal["c", "c++"]
@@ -54,23 +55,38 @@ def _writing_temporary_files() -> Iterator[None]:
         raise no_temporary_files(error) from None
 
 
-def compile_library(source: str, language: Language, flags: Sequence[str]) -> bytes:
-    compiler = find_compiler(language)
+def compile_library(source: str, language: Language, flags: Sequence[str], parts: Sequence[str] = ()) -> bytes:
+    """Further sources, the `parts`, are compiled at the same time."""
     with _writing_temporary_files(), tempfile.TemporaryDirectory(prefix="hlo-") as scratch:
-        library = Path(scratch, "library.so")
-        command = [*compiler, "-shared", "-fPIC", "-x", language, "-", "-x", "none", *flags, "-o", str(library)]
-        pipe, environment = subprocess.PIPE, {**os.environ, "TMPDIR": scratch}  # a killed compiler leaves its files
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, process_group=0)
-        with process, compiling() as activity, activity.using(process):
-            _, complaints = process.communicate(source.encode())
-        if process.returncode != 0 and os.strerror(errno.ENOSPC).encode() in complaints:
-            raise no_temporary_files(os.strerror(errno.ENOSPC))
-        if process.returncode != 0:
-            raise SetupError(
-                f"{compiler[0]} failed; set ${_COMPILERS[language][0]} to a working gcc or clang. It said:\n"
-                f"{complaints[:2000].decode(errors='replace')}"
-            )
+        library, reading = Path(scratch, "library.so"), ["-fPIC", "-x", language, "-", "-x", "none"]
+        objects = {str(Path(scratch, f"{n}.o")): text for n, text in enumerate((source, *parts)) if parts}
+        _run(language, [(["-c", *reading, *flags, "-o", path], text) for path, text in objects.items()], scratch)
+        _run(language, [(["-shared", *(objects or reading), *flags, "-o", str(library)], source)], scratch)
         return library.read_bytes()
+
+
+def _run(language: Language, jobs: Sequence[tuple[list[str], str]], scratch: str) -> None:
+    """Starts the compiler once for each list of arguments, with its input, and waits for all."""
+    compiler, environment = find_compiler(language), {**os.environ, "TMPDIR": scratch}  # a killed one leaves its files
+    with compiling() as activity, ExitStack() as stack:
+        processes = []
+        for arguments, source in jobs:
+            text = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+            text.write(source.encode())
+            text.seek(0)
+            streams: dict[str, Any] = {"stdin": text, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+            process = subprocess.Popen([*compiler, *arguments], env=environment, process_group=0, **streams)
+            processes.append(stack.enter_context(process))
+            stack.enter_context(activity.stopping_with(partial(kill, process)))
+        for process in processes:
+            _, complaints = process.communicate()
+            if process.returncode != 0 and os.strerror(errno.ENOSPC).encode() in complaints:
+                raise no_temporary_files(os.strerror(errno.ENOSPC))
+            if process.returncode != 0:
+                raise SetupError(
+                    f"{compiler[0]} failed; set ${_COMPILERS[language][0]} to a working gcc or clang. It said:\n"
+                    f"{complaints[:2000].decode(errors='replace')}"
+                )
 
 
 def open_library(image: bytes, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:

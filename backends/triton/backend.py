@@ -12,7 +12,7 @@ from hlo.backends.triton.factorizations import on_chip
 from hlo.backends.triton.libraries import solvers
 from hlo.backends.triton.schedule import ranking
 from hlo.backends.triton.speculation import speculate
-from hlo.backends.triton.toolchain import build
+from hlo.backends.triton.toolchain import build, workers
 from hlo.backends.triton.tuning.choose import choose
 from hlo.backends.triton.tuning.splitting import revise
 from hlo.ir import Instruction
@@ -20,16 +20,14 @@ from hlo.passes.options import Options
 from hlo.passes.target import Target
 from hlo.routines import is_library_call, is_routine
 
-_INSTRUCTIONS_PER_WORKER = 10  # a tiny function has a kernel or two
-
 
 def _fusions(uses: Mapping[Instruction, int]) -> dict[Instruction, int]:
     return {op: count for op, count in uses.items() if not is_routine(op)}
 
 
-def _prepare(instructions: int, target: Target) -> None:
+def _prepare(target: Target) -> None:
     library.start_building("cuda")
-    build.warm_up(1 + instructions // _INSTRUCTIONS_PER_WORKER)
+    workers.warm_up()
 
 
 def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:

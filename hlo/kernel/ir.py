@@ -53,11 +53,10 @@ class Node:
             if isinstance(part, Node):
                 inputs.append(part)
                 continue
-            for variable in sorted(part.variables, key=str):
-                if isinstance(variable, Indirect):
-                    inputs.append(variable.node)
-                else:
-                    axes.add(variable)
+            axes |= part.variables
+            if from_data := [variable for variable in part.variables if isinstance(variable, Indirect)]:
+                inputs += [variable.node for variable in sorted(from_data, key=str)]
+                axes.difference_update(from_data)
         self.inputs = tuple(inputs)
         self.axes = frozenset(axes).union(*[node.axes for node in inputs])
 
@@ -119,6 +118,9 @@ class Load(Node):
     buffer: Buffer
     address: Expr
     guard: Guard
+
+    def parts(self) -> Iterator[Node | Expr]:
+        return iter((self.address, *self.guard))
 
 
 @dataclass(eq=False, repr=False)

@@ -45,8 +45,8 @@ def test_equal_kernels_compile_once_and_then_come_from_the_cache(tmp_path, monke
     monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path))
     code = elementwise("triton", "a + b", 100)
     codes = [code, elementwise("triton", "a - b", 100), dataclasses.replace(code, grid=7)]
-    asked, ask = [], build._ask_a_worker
-    monkeypatch.setattr(build, "_ask_a_worker", lambda request, *rest: asked.append(request) or ask(request, *rest))
+    asked, ask = [], build.workers.ask
+    monkeypatch.setattr(build.workers, "ask", lambda request, *rest: asked.append(request) or ask(request, *rest))
     first = build.try_build(codes, 90)
     assert build.try_build(codes, 90) == first
     assert len(asked) == 2

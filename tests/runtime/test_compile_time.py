@@ -16,6 +16,8 @@ from jax.flatten_util import ravel_pytree
 
 import hlo
 from hlo.backends.runtime import activity, native
+from hlo.backends.runtime.program import TritonCode
+from hlo.backends.triton.toolchain import build
 from hlo.passes.fusion import concatenations, estimator, reasons
 
 X = np.linspace(-1, 1, 96, dtype=np.float32).reshape(8, 12)
@@ -27,8 +29,8 @@ def three_kernels(rate):
 
 def test_an_edit_rebuilds_only_the_kernel_that_it_changes(tmp_path, monkeypatch):
     monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path))
-    sources, build = [], native.compile_library
-    monkeypatch.setattr(native, "compile_library", lambda source, *rest: sources.append(source) or build(source, *rest))
+    sources, usual = [], native.compile_library
+    monkeypatch.setattr(native, "compile_library", lambda source, *rest: sources.append(source) or usual(source, *rest))
     counts = []
     for rate in (0.25, 0.75, 0.25):
         sources.clear()
@@ -77,6 +79,22 @@ def test_an_interrupt_kills_the_compilers_and_what_they_started(tmp_path, monkey
             raise KeyboardInterrupt
         assert isinstance(job.exception(timeout=20), hlo.HloError)
         assert output.read() == ""  # the pipe closes when the compiler's child ends
+
+
+def test_an_interrupt_kills_a_triton_worker_and_what_it_started(tmp_path):
+    pytest.importorskip("triton")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    source = f"import os\nos.system('(echo started; exec sleep 60) > {pipe}')\n"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(KeyboardInterrupt), activity.compiling():
+            (job,) = build.start([TritonCode("slow", source, (), 1, 1, 1)], 90).values()
+            output = stack.enter_context(pipe.open())
+            assert output.readline() == "started\n"
+            raise KeyboardInterrupt
+        assert b"ended" in job.result(timeout=20)
+        began = time.monotonic()
+        assert output.read() == ""
+        assert time.monotonic() - began < 50  # or else it ended by itself
 
 
 def test_a_terminal_shows_progress_through_the_passes(monkeypatch):

@@ -55,7 +55,7 @@ def _with_the_ptxas_of_an_old_driver():
     """It has the most faults, and each Triton brings it."""
 
     def start_afresh():
-        build.stop_workers()
+        build.workers.stop()
         build.toolchain.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:

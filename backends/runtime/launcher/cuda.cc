@@ -1,11 +1,10 @@
 // Runs a program of GPU kernels, as CUDA graphs or by direct launches. stages.py plans it and cuda.py describes it.
 #include <list>
 #include <map>
+#include <mutex>
 
 #include "call.h"
-#include "cublas.h"
-#include "cudnn.h"
-#include "functions.h"
+#include "vendor.h"
 
 namespace hlo {
 namespace {
@@ -41,17 +40,7 @@ struct AnyLibraryCall {
   std::string library;
   std::unique_ptr<LibraryCall> call;
 
-  explicit AnyLibraryCall(Reader& in) : library(in.bytes()) {
-    if (library == "cudnn") {
-      call = std::make_unique<Convolution>(in);
-    } else if (library == "cublasLt") {
-      call = std::make_unique<Product>(in);
-    } else if (library == "cufft") {
-      call = std::make_unique<Transform>(in);
-    } else {
-      call = std::make_unique<FunctionCall>(in);
-    }
-  }
+  explicit AnyLibraryCall(Reader& in) : library(in.bytes()), call(read_library_call(library, in)) {}
 };
 
 // What the host does. Most programs are one graph, but a graph cannot hold some library calls, nor a loop around one.

@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 
 #include "cuda.h"
-#include "entry.h"
+#include "program.h"
 
 namespace hlo {
 

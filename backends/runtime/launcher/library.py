@@ -17,6 +17,7 @@ Platform = Literal["cpu", "cuda"]
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O1", "-fvisibility=hidden", "-pthread", "-ldl")
+_PARTS = {"cpu": (), "cuda": ("vendor.cc", "entry.h")}  # compiled side by side
 _once = threading.RLock()  # a second copy of a launcher would not know the first one's programs
 
 
@@ -48,12 +49,14 @@ def _open(platform: Platform) -> ctypes.CDLL:
     headers = {_package_folder("jaxlib") / "include": "xla/ffi/api/c_api.h"}
     if platform == "cuda":
         headers[_package_folder("triton") / "backends/nvidia/include"] = "cuda.h"
-    source = (_FOLDER / f"{platform}.cc").read_text()
-    included = [*sorted(_FOLDER.glob("*.h")), *(folder / name for folder, name in headers.items())]
+    source, *parts = (f'#include "{name}"\n' for name in (f"{platform}.cc", *_PARTS[platform]))
+    ours = sorted(path for path in _FOLDER.iterdir() if path.suffix in (".h", ".cc"))
+    included = [*ours, *(folder / name for folder, name in headers.items())]
     machine = (native.compiler_identity("c++"), host.machine(), *host.libc_ver())
     key = cache.key(source, *_FLAGS, *machine, *(path.read_bytes() for path in included))
     flags = [*_FLAGS, *(f"-I{folder}" for folder in (_FOLDER, *headers))]
-    library = native.open_library(cache.fetch("launcher", key, lambda: native.compile_library(source, "c++", flags)))
+    image = cache.fetch("launcher", key, lambda: native.compile_library(source, "c++", flags, parts))
+    library = native.open_library(image)
     library.hlo_load.argtypes, library.hlo_load.restype = [c_int64, c_char_p], c_void_p
     library.hlo_release.argtypes, library.hlo_release.restype = [c_void_p], None
     library.hlo_run.argtypes, library.hlo_run.restype = [c_void_p, c_void_p, c_void_p, c_char_p, c_size_t], c_int

@@ -88,4 +88,6 @@ struct LibraryCall {
   }
 };
 
+std::unique_ptr<LibraryCall> read_library_call(const std::string& library, Reader& in);
+
 }  // namespace hlo

@@ -35,7 +35,7 @@ class Slots:
 
 
 class Writer:
-    """The other half of `Reader` in entry.h. It starts with what both launchers read first."""
+    """The other half of `Reader` in program.h. It starts with what both launchers read first."""
 
     def __init__(self, program: Program) -> None:
         self.slots = Slots(program)

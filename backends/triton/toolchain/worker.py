@@ -1,10 +1,11 @@
 """The process in which Triton compiles: one JSON request a line in, one JSON reply a line out. See `build`.
 
-It runs as a script and imports next to nothing of ours, so that it starts quickly.
+It runs as a script and imports next to nothing of ours, so that it starts quickly. Then it forks the workers.
 """
 
 import contextlib
 import errno
+import gc
 import io
 import json
 import linecache
@@ -13,21 +14,22 @@ import re
 import select
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import triton
+import triton.compiler.code_generator  # or else each worker would import it
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource, make_backend
 
-from hlo.backends.triton.toolchain import faults, hazards, repairs
+from hlo.backends.triton.toolchain import faults, forking, hazards, repairs
 
-_IDLE_SECONDS = 30
 _LEAST_FREE_BYTES = 1 << 20
 # Where a GPU has no instructions for f8, our kernels only move its bits.
 _OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
@@ -150,20 +152,26 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
             }
 
 
+def _work(connection: socket.socket) -> None:
+    requests = connection.makefile("rb")
+    while select.select([connection], [], [], forking.IDLE_SECONDS)[0] and (line := requests.readline()):
+        try:
+            reply = _answer(json.loads(line))
+        except OSError as error:
+            reply = {"error": str(error), "is_setup": True}
+        connection.sendall(json.dumps(reply).encode() + b"\n")
+
+
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    replies = os.fdopen(os.dup(1), "w")
     triton.knobs.nvidia.dump_ptxas_log = True
     triton.knobs.compilation.disable_line_info = True
     # This pass moves a reduction out of a loop even if the loop combines its results in another way: a sum of maxima.
     assert passes.ttgpuir.add_optimize_thread_locality
     passes.ttgpuir.add_optimize_thread_locality = lambda manager: None
-    while select.select([sys.stdin], [], [], _IDLE_SECONDS)[0] and (line := sys.stdin.readline()):
-        try:
-            reply = _answer(json.loads(line))
-        except OSError as error:
-            reply = {"error": str(error), "is_setup": True}
-        print(json.dumps(reply), file=replies, flush=True)
+    gc.freeze()  # so that the workers' collectors leave the pages that they share alone
+    forking.fork_workers(socket.socket(fileno=sys.stdin.fileno()), _work)
+    os._exit(0)  # an orderly exit from Triton is slow, and the caller waits for it
 
 
 if __name__ == "__main__":

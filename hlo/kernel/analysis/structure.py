@@ -78,7 +78,7 @@ def downstream(kernel: Kernel, sources: Iterable[Node]) -> set[Node]:
     """The nodes that read one of `sources`, however indirectly."""
     sources, found = set(sources), set[Node]()
     for node in kernel.nodes:
-        if any(source in found or source in sources for source in node.inputs):
+        if not (found.isdisjoint(node.inputs) and sources.isdisjoint(node.inputs)):
             found.add(node)
     return found
 

@@ -222,8 +222,12 @@ class Graph:
         for node in post_order(roots, lambda node: () if node in copies else node.inputs):
             if node in copies:
                 continue
+            if isinstance(node, Compute):  # most are, and need none of what follows
+                operands = tuple([copies[operand] for operand in node.operands])
+                copies[node] = make(Compute, node.dtype, node.opcode, operands, node.attributes)
+                continue
             for part in node.parts():
-                for variable in sorted(part.variables, key=str) if isinstance(part, Expr) else ():
+                for variable in sorted(part.variables, key=str) if node.inputs and isinstance(part, Expr) else ():
                     if isinstance(variable, Indirect):
                         values[variable] = self.indirect(copies[variable.node], variable.low, variable.high).expr
             copies[node] = make(type(node), *map(copy, node.arguments()))

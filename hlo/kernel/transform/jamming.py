@@ -11,13 +11,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import accumulate, pairwise
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hlo import indexing
-from hlo.indexing import Expr, Var, constant
+from hlo.indexing import Atom, Division, Expr, Var, constant
 from hlo.kernel.analysis.accesses import contiguous_run
 from hlo.kernel.analysis.structure import analyse, is_simple_along, points
 from hlo.kernel.ir import Compute, Condition, Indirect, Kernel, Load, Node, Reduce, Store
@@ -208,17 +209,32 @@ def _loads_left(loads: Sequence[Load], digits: Sequence[Digit]) -> Iterator[int]
     exprs = dict.fromkeys(expr for load in loads for expr in (load.address, *load.guard))
     values = {variable: sample(variable) for variable in sorted({v for x in exprs for v in x.variables}, key=str)}
     values[axis] = np.array([row for digit in digits for row in digit.positions(*map(sample, digit.others()))])
-    at = {expr: np.broadcast_to(expr.evaluate(values), values[axis].shape) for expr in exprs}
-    reads = [
-        (load.buffer, np.where(np.all([at[expr] >= 0 for expr in load.guard], axis=0), at[load.address], -1))
-        for load in loads
-    ]
-    copies = [
-        {(buffer, row.tobytes()) for buffer, rows in reads if (row := rows[number]).max() >= 0}
-        for number in range(len(values[axis]))
-    ]
+    known: dict[Atom, Any] = dict(values.items())
+    at = {expr: _evaluate(expr, known) for expr in exprs}
+    holds = {expr: at[expr] >= 0 for load in loads for expr in load.guard}
+    copies: list[set[tuple[int, bytes]]] = [set() for _ in values[axis]]
+    numbers: dict[object, int] = {}
+    for load in loads:
+        rows = np.empty_like(values[axis])
+        rows[:] = np.where(reduce(and_, (holds[expr] for expr in load.guard), True), at[load.address], -1)
+        number = numbers.setdefault(load.buffer, len(numbers))
+        for copy, row, happens in zip(copies, rows, (rows.max(axis=1) >= 0).tolist()):
+            if happens:
+                copy.add((number, row.tobytes()))
     for start, stop in pairwise(accumulate((digit.base for digit in digits), initial=0)):
         yield len(set().union(*copies[start:stop]))
+
+
+def _evaluate(expr: Expr, known: dict[Atom, Any]) -> Any:
+    """Like `Expr.evaluate`, but each division joins the known values, as a kernel's addresses share most of them."""
+    total = expr.offset
+    for atom, coefficient in expr.terms:
+        if atom not in known:
+            assert isinstance(atom, Division)
+            base = _evaluate(atom.base, known)
+            known[atom] = base % atom.divisor if atom.remainder else base // atom.divisor
+        total = total + coefficient * known[atom]
+    return total
 
 
 def _breaks_runs(kernel: Kernel, digit: Digit) -> bool:
