@@ -76,7 +76,7 @@ def _compile(
     signature, program = Signature.of(module), None
     if isinstance(backend, KernelBackend):
         if activity.will_run:
-            backend.prepare(options.target)
+            backend.prepare()
         if has_four_bit_types(module):  # it changes the module's boundary, so it is no stage of the pipeline
             PassManager(module, options, observer).run({**pipeline.NORMALIZE, "4-bit-packing": pack_four_bit_types})
         # Kernels need expansion, layouts and buffers in any case. With no fuel, the passes do nothing else.

@@ -56,7 +56,7 @@ class KernelBackend(_Backend):
     """Generates kernels, and shares fusion, layouts and buffer assignment with the others that do."""
 
     # Starts whatever can be made ready while the passes run.
-    prepare: Callable[[Target], None] = lambda target: None
+    prepare: Callable[[], None] = lambda: None
     # The code of each distinct fusion, given how many times each runs.
     generate: Callable[[Mapping[Instruction, int], Options], Codes]
     # Once those have been timed, what should change.

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from hlo.backends.cpu import build, cost, fft, lapack
 from hlo.backends.cpu.generate import generate
-from hlo.backends.cpu.host import host_target, vector_bits
+from hlo.backends.cpu.host import host_target
 from hlo.backends.interface import CacheEntry, Codes, KernelBackend, register
 from hlo.backends.runtime.launcher import LoadedProgram, cpu, library
 from hlo.backends.runtime.program import CCode, Code, FusionCode, Program
@@ -27,11 +27,6 @@ def _kernels(program: Program) -> list[CCode]:
     return [code for code in program.codes if isinstance(code, CCode)]
 
 
-def _prepare(target: Target) -> None:
-    library.start_building("cpu")
-    build.prepare(vector_bits(target) // 8)
-
-
 def _build(program: Program, target: Target, now: bool) -> Iterable[CacheEntry]:
     kernels = _kernels(program)
     if kernels and now:
@@ -50,7 +45,7 @@ register(
         name="cpu",
         target=host_target,
         cost=cost.MODEL,
-        prepare=_prepare,
+        prepare=lambda: library.start_building("cpu"),
         generate=_generate,
         build=_build,
         load=lambda program: load(program).run,

@@ -39,6 +39,7 @@ _FLAGS = (
 _LINK_FLAGS = ("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()
 _SETTINGS = re.compile(r"(?:#define .*\n)*")
 _VECTOR_BYTES = re.compile(r"#define VECTOR_BYTES (\d+)")
+_SUPPORT = {"hlo_multiply": "multiply_bf16.h", "hlo_sort": "sort.h", "hlo_transpose": "transpose.h"}
 _BATCH_CHARACTERS = 6000  # less source than this compiles in about the time that starting a compiler takes
 _LONGEST_BATCH = 40_000  # characters; with longer ones, cores would idle while the last is built
 
@@ -74,12 +75,6 @@ def load(codes: Sequence[CCode]) -> tuple[list[int], list[ctypes.CDLL]]:
     return addresses, libraries
 
 
-def prepare(vector_bytes: int) -> None:
-    """Begins to build the routines that kernels call."""
-    with compiling() as activity:
-        _start_support(_support_source(vector_bytes), activity)
-
-
 def building_meanwhile(generated: Iterable[FusionCode]) -> Iterator[FusionCode]:
     """Passes them on. If the program is to run, earlier ones are built while later ones are generated."""
     waiting: list[CCode] = []
@@ -88,6 +83,8 @@ def building_meanwhile(generated: Iterable[FusionCode]) -> Iterator[FusionCode]:
     for code in generated:
         waiting += (call.code for call in code.calls if will_run and isinstance(call.code, CCode))
         if sum(len(kernel.source) for kernel in waiting) >= _LONGEST_BATCH // 2:
+            for source in support_sources(waiting):
+                _start_support(source, activity)
             _start(waiting, activity, cores=1)
             waiting = []
         yield code
@@ -165,13 +162,15 @@ def _headers() -> str:
 
 
 def support_sources(codes: Sequence[CCode]) -> list[str]:
-    """The routines that kernels may call. Like the launcher they are built once, with the very first program."""
-    widths = {int(width) for code in codes for width in _VECTOR_BYTES.findall(code.source)}
-    return [_support_source(width) for width in sorted(widths)]
-
-
-def _support_source(vector_bytes: int) -> str:
-    return f'{settings(vector_bytes, vector_bytes // 4)}\n#include "support.h"\n'
+    """The routines that the kernels call. Like the launcher they are built once, with the first program that does."""
+    wanted = {
+        (int(width), header)
+        for code in codes
+        for prefix, header in _SUPPORT.items()
+        if prefix in code.source
+        for width in _VECTOR_BYTES.findall(code.source)
+    }
+    return [f'{settings(width, width // 4)}\n#include "{header}"\n' for width, header in sorted(wanted)]
 
 
 def flags() -> list[str]:

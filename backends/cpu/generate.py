@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -25,6 +26,9 @@ from hlo.kernel.transform import rewrites as transform
 from hlo.kernel.transform.jamming import jammed_interleaving
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
+
+_ELEMENTARY_CALL = re.compile(r"\b(?:exp|exp2|expm1|tanh|logistic|log|log2|log1p|sin|cos|erf)_f(?:32|64)\(")
+_MOST_INLINED = 48  # of those in a kernel; each takes gcc as long as a hundred lines of arithmetic
 
 
 def generate(fusion: Instruction, options: Options) -> FusionCode:
@@ -125,8 +129,9 @@ def _finish(frame: Frame, kernel: Kernel, name: str, used_bytes: int) -> FusionC
         head.append(f"char *own = (char *)arguments[{len(refs)}] + worker * {own_bytes};")
         refs.append(Ref("scratch", used_bytes))
         arguments.append(Argument("u8", written=True))
+    calls = len(_ELEMENTARY_CALL.findall("".join(frame.out.lines)))
     lines = [
-        settings(frame.vector_bytes, frame.lanes),
+        settings(frame.vector_bytes, frame.lanes) + "\n#define OUT_OF_LINE 1" * (calls > _MOST_INLINED),
         '#include "kernel.h"',
         "",
         f"{signature(name)} {{",

@@ -145,9 +145,7 @@ class Values:
         site = _Site(self, node, copy)
         if isinstance(node, IndexValue):
             return site.vector(node.expr, vector_type(node.dtype))
-        if site.at(node.expr).low >= 0:
-            return "splat(pred, -1)"
-        return f"convert(pred, {site.vector(node.expr, index_type(node.expr.low, node.expr.high).name)} >= 0)"
+        return site.mask(node.expr)
 
     def read(self, access: Load | Store, copy: int) -> str:
         site, kind = _Site(self, access, copy), bits_type(access.dtype)
@@ -163,6 +161,7 @@ class Values:
         if site.is_consecutive(access):
             whole = site.whole_access("load", access, pointer)
             everywhere, somewhere = site.holds_throughout(guard)
+            bits = site.masked_load(access, pointer, guard)
             bits = f"{somewhere} ? {bits} : ({kind}){{0}}" if somewhere else bits
             bits = f"({everywhere} ? {whole} : {bits})" if everywhere else whole
         return from_bits(access.dtype, f"({shared} ? {bits} : ({kind}){{0}})" if shared else bits)
@@ -219,6 +218,19 @@ class _Site:
             return f"unrolled({kind}, {self.scalar(expr)})"
         first = f"splat({kind}, {self.scalar(expr, 0)})"
         return f"({first} + lane_numbers({kind}) * splat({kind}, {stride}))" if stride else first
+
+    def mask(self, expr: Expr) -> str:
+        """The lanes in which it is not negative."""
+        if self.at(expr).low >= 0:
+            return "splat(pred, -1)"
+        return f"convert(pred, {self.vector(expr, index_type(expr.low, expr.high).name)} >= 0)"
+
+    def masked_load(self, access: Load | Store, pointer: str, guard: Iterable[Expr]) -> str:
+        assert self.lanes
+        masks = list(map(self.mask, guard))
+        masks += [f"convert(pred, lane_numbers(s32) < (int)({self.lanes.count}))"] if self.lanes.count else []
+        start = f"{pointer} + ({self.scalar(access.address, 0)})"
+        return f"load{8 * access.dtype.itemsize}_where({start}, {' & '.join(masks)})"
 
     def holds(self, guard: Iterable[Expr]) -> str:
         return all_hold(map(self.at, guard), self.names)

@@ -25,7 +25,7 @@ def _fusions(uses: Mapping[Instruction, int]) -> dict[Instruction, int]:
     return {op: count for op, count in uses.items() if not is_routine(op)}
 
 
-def _prepare(target: Target) -> None:
+def _prepare() -> None:
     library.start_building("cuda")
     workers.warm_up()
 

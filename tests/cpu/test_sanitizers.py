@@ -38,11 +38,11 @@ def launches_of(modules):
 
 
 def complaints(sizes, folder):
+    compiler = [*native.find_compiler("c"), *build.flags(), *SANITIZERS]
     support = [folder / f"support{number}.c" for number, _ in enumerate(build.support_sources(list(sizes)))]
     for path, source in zip(support, build.support_sources(list(sizes))):
         path.write_text(source)
-    compiler = [*native.find_compiler("c"), *build.flags(), *SANITIZERS]
-    subprocess.run([*compiler, "-c", *support], cwd=folder, check=True)
+        subprocess.run([*compiler, "-c", path], cwd=folder, check=True)
     errors = ""
     for batch in build.batches(list(sizes)):
         lists = (", ".join(map(str, sizes[code])) for code in batch)

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +116,19 @@ def test_a_terminal_shows_progress_through_the_passes(monkeypatch):
     hlo.backends.compile.compile_in_place(module, "interpreter", observer=lambda *_: shown.wait(20))
     assert "hlo-jit: optimising, 1 passes done" in terminal.getvalue()
     assert terminal.getvalue().endswith("\r\x1b[K")
+
+
+def test_a_c_kernel_with_many_elementary_functions_calls_them():
+    def chain(x, length):
+        for _ in range(length):
+            x = jnp.tanh(jnp.exp(-x)) + jnp.sin(x) / 4
+        return x
+
+    for length, is_called in (1, False), (20, True):
+        fn = partial(chain, length=length)
+        (kernel,) = hlo.explain(fn, backend="cpu")(X).kernels
+        assert ("OUT_OF_LINE" in kernel.code) == is_called
+        np.testing.assert_allclose(hlo.hlo_jit(fn, backend="cpu")(X), fn(X), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize(("count", "rows"), [(600, 3), (40, 5000)], ids=["small parts", "large parts"])

@@ -33,12 +33,12 @@ INLINE real name(reduce_by_ln2)(real x, real *shifted) {
   return multiply_add(n, all(-(LN2_LOW)), multiply_add(n, all(-LN2_HIGH), x));
 }
 
-INLINE real name(exp)(real x) {
+FUNCTION real name(exp)(real x) {
   real shifted, r = name(reduce_by_ln2)(name(clamp)(x, EXP_LIMIT), &shifted);
   return name(scale)(name(small_expm1)(r), shifted, (word)(x < (scalar)-EXP_LIMIT));
 }
 
-INLINE real name(exp2)(real x) {
+FUNCTION real name(exp2)(real x) {
   real inside = name(clamp)(x, EXP_LIMIT / LN2), shifted = inside + SHIFTER, r = inside - (shifted - SHIFTER);
   return name(scale)(name(small_expm1)(r * (scalar)LN2), shifted, (word)(x < (scalar)(-EXP_LIMIT / LN2)));
 }
@@ -49,17 +49,17 @@ INLINE real name(moderate_expm1)(real x) {
   return multiply_add(name(small_expm1)(r), power, power - 1);
 }
 
-INLINE real name(expm1)(real x) {
+FUNCTION real name(expm1)(real x) {
   real moderate = name(copysign)(name(moderate_expm1)(name(clamp)(x, 40)), x);
   return any(x > 40) ? choose(x > 40, name(exp)(x), moderate) : moderate;
 }
 
-INLINE real name(tanh)(real x) {
+FUNCTION real name(tanh)(real x) {
   real grown = name(moderate_expm1)(name(at_most)(all(40), 2 * name(abs)(x)));
   return name(copysign)(grown / (grown + 2), x);
 }
 
-INLINE real name(logistic)(real x) {
+FUNCTION real name(logistic)(real x) {
   real small = name(exp)(-name(abs)(x));
   return choose(x < 0, small, all(1)) / (1 + small);
 }
@@ -79,17 +79,17 @@ INLINE real name(log_at_edges)(real x, real elsewhere) {
   return choose((x > 0) & (x < INFINITE), elsewhere, edge);
 }
 
-INLINE real name(log)(real x) {
+FUNCTION real name(log)(real x) {
   real n, rest = name(log_of_mantissa)(x, &n);
   return name(log_at_edges)(x, multiply_add(n, all(LN2_HIGH), multiply_add(n, all(LN2_LOW), rest)));
 }
 
-INLINE real name(log2)(real x) {
+FUNCTION real name(log2)(real x) {
   real n, rest = name(log_of_mantissa)(x, &n);
   return name(log_at_edges)(x, multiply_add(rest, all(1 / LN2), n));
 }
 
-INLINE real name(log1p)(real x) {
+FUNCTION real name(log1p)(real x) {
   real sum = 1 + x, lost = choose((sum > 0) & (sum < (scalar)(1ull << MANTISSA)), (x - (sum - 1)) / sum, all(0));
   return choose(sum == 1, x, name(log)(sum) + lost);
 }
@@ -107,13 +107,13 @@ static __attribute__((noinline, cold, unused)) real name(large_sine)(real x, rea
   return choose(name(abs)(x) > (scalar)SINE_LIMIT, large, small);
 }
 
-INLINE real name(sin)(real x) {
+FUNCTION real name(sin)(real x) {
   real size = name(abs)(x), shifted = multiply_add(size, all(0.3183098861837907), all(SHIFTER));
   real sine = (real)((word)name(reduced_sine)(size, shifted - SHIFTER, shifted) ^ (word)size ^ (word)x);
   return __builtin_expect(any(size > (scalar)SINE_LIMIT), 0) ? name(large_sine)(x, sine, 0) : sine;
 }
 
-INLINE real name(cos)(real x) {
+FUNCTION real name(cos)(real x) {
   real size = name(abs)(x), shifted = multiply_add(size, all(0.3183098861837907), all(0.5)) + SHIFTER;
   real cosine = name(reduced_sine)(size, shifted - SHIFTER - 0.5f, shifted);
   return __builtin_expect(any(size > (scalar)SINE_LIMIT), 0) ? name(large_sine)(x, cosine, 1) : cosine;

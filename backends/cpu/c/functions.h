@@ -4,6 +4,12 @@
 
 #include "vector.h"
 
+#ifdef OUT_OF_LINE
+#define FUNCTION static __attribute__((noinline, unused))
+#else
+#define FUNCTION INLINE
+#endif
+
 // Coefficients go from the constant term upwards.
 #define polynomial(type, x, ...) ({ \
   const __typeof__((x)[0]) terms_[] = {__VA_ARGS__}; \
@@ -63,7 +69,7 @@
 })
 #include "elementary.h"
 
-INLINE f32 erf_f32(f32 x) {
+FUNCTION f32 erf_f32(f32 x) {
   f32 size = abs_f32(x), square = x * x, beyond = at_most_f32(splat(f32, 3), size - 1);
   f32 near = fma_f32(size, polynomial(f32, square, 0.12837917f, -0.37612626f, 0.11283579f, -0.026853347f,
                                       0.005187162f, -0.0007997853f, 7.806903e-05f), size);

@@ -37,11 +37,49 @@ INLINE void store8(uint8_t *to, u32 x) {
 INLINE void store8(uint8_t *to, u32 x) { write_vector(to, convert(u8, x)); }
 #endif
 
+// The `_where` forms read only the lanes of a mask, and give zero in the others. A loop over lanes is the slowest part
+// of a kernel to compile, so one instruction does that where there is one.
+#define LOOPED_WHERE(width, type) \
+  INLINE type load##width##_where(const uint##width##_t *from, pred mask) { \
+    return lanewise(type, LANES, mask[lane] ? from[lane] : 0); \
+  }
+#define MASKED_WHERE(width, type, op) \
+  INLINE type load##width##_where(const uint##width##_t *from, pred mask) { \
+    type r; \
+    X86_MASKED(op, r, *(const char (*)[LANES * width / 8])from, mask); \
+    return r; \
+  }
+#if X86 && VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__)
+#define X86_MASKED(op, r, from, mask) \
+  uint16_t k; \
+  __asm__("vptestmd %1, %1, %0" : "=Yk"(k) : "v"(convert(s32, mask))); \
+  __asm__(op " %1, %0%{%2%}%{z%}" : "=v"(r) : "m"(from), "Yk"(k))
+MASKED_WHERE(8, u32, "vpmovzxbd")
+MASKED_WHERE(16, u32, "vpmovzxwd")
+MASKED_WHERE(32, u32, "vmovdqu32")
+#define X86_MASKED_64 "vmovdqu64"
+#elif X86 && !defined(__SANITIZE_ADDRESS__)
+#define X86_MASKED(op, r, from, mask) __asm__(op " %1, %2, %0" : "=x"(r) : "m"(from), "x"(convert(__typeof__(r), mask)))
+LOOPED_WHERE(8, u32)
+LOOPED_WHERE(16, u32)
+MASKED_WHERE(32, u32, "vpmaskmovd")
+#define X86_MASKED_64 "vpmaskmovq"
+#else
+LOOPED_WHERE(8, u32)
+LOOPED_WHERE(16, u32)
+LOOPED_WHERE(32, u32)
+#endif
+#if defined(X86_MASKED_64) && DOUBLES_FIT
+MASKED_WHERE(64, u64, X86_MASKED_64)
+#else
+LOOPED_WHERE(64, u64)
+#endif
+
 #define PARTIAL(width, type) \
   INLINE type load##width##_first(const uint##width##_t *from, int64_t count) { \
     if (count >= LANES) return load##width(from); \
     if (__builtin_constant_p(count)) return unrolled(type, lane < count ? from[lane] : 0); \
-    return lanewise(type, count, from[lane]); \
+    return load##width##_where(from, convert(pred, lane_numbers(s32) < (int)count)); \
   } \
   INLINE void store##width##_first(uint##width##_t *to, type x, int64_t count) { \
     uint##width##_t elements[LANES]; \

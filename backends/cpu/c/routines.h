@@ -1,4 +1,4 @@
-// The routines that kernels call and support.h defines. They are built once for each width of vector.
+// The routines that kernels call. multiply.h, sort.h and transpose.h define them, once for each width of vector.
 #pragma once
 
 #include <stdint.h>

@@ -31,7 +31,15 @@ typedef s32 pred;
 #define lanewise(type, count, value) ({ type lanes_ = {0}; each_lane(count) lanes_[lane] = (value); lanes_; })
 #define unrolled(type, value) \
   ({ type lanes_ = {0}; UNROLL each_lane(LANES) lanes_[lane] = (value); lanes_; })
-#define lane_numbers(type) unrolled(type, lane)
+#if LANES == 16
+#define lane_numbers(type) ((type){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#elif LANES == 8
+#define lane_numbers(type) ((type){0, 1, 2, 3, 4, 5, 6, 7})
+#elif LANES == 4
+#define lane_numbers(type) ((type){0, 1, 2, 3})
+#else
+#define lane_numbers(type) unrolled(type, lane)  // a loop, which is slower to compile
+#endif
 
 #if VECTOR_BYTES == 64 ? __AVX512VL__ && __AVX512BW__ : VECTOR_BYTES == 32 && __AVX2__ && __FMA__ && __F16C__
 #define X86 1
