@@ -1,6 +1,7 @@
 """Element types, under XLA's names. Each exists once, so `is` compares them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import ml_dtypes
@@ -22,12 +23,12 @@ class DType:
     def __reduce__(self) -> str:
         return self.name.upper()  # copying gives the same object
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         """Bytes that one element takes in a buffer. Types narrower than a byte are not packed."""
         return (self.bits + 7) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 

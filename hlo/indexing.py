@@ -234,8 +234,8 @@ def constant(value: int) -> Expr:
 
 def weighted_sum(parts: Iterable[tuple[Expr, int]]) -> Expr:
     """The sum of `expr * weight`, with the digits of one number put back together."""
-    parts = [part for part in parts if part[0] is not ZERO]
-    key = tuple([(id(expr), weight) for expr, weight in parts])
+    parts = list(parts)
+    key = tuple([(id(expr), weight) for expr, weight in parts if expr is not ZERO])
     found = _kept.get(key)
     return found[0] if found else _keep(key, _summed(parts), parts)
 

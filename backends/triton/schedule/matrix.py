@@ -319,11 +319,10 @@ class _Product:
         staged *= 2 if self.main.precision in ("tf32x3", "bf16x3", "bf16x6") else 1
         if is_f8(self.main) and not self.target.has_f8:  # both sides are widened to f16
             staged += sum(2 * _elements(side, base) for side in self.sides)
-        mapped = self.target.has_tma and all(
-            side in self.loads and tensor_maps.tensor_map(side, base) for side in self.sides
-        )
         tiles, trips = self._tiles(base) * runs, self._trips(base, runs)
-        tma = mapped and trips > 1 and base.block(self.rows) >= 64 and base.block(self.columns) >= 16
+        is_large = trips > 1 and base.block(self.rows) >= 64 and base.block(self.columns) >= 16
+        mappable = (side in self.loads and tensor_maps.tensor_map(side, base) for side in self.sides)
+        tma = self.target.has_tma and is_large and all(mappable)
         base = replace(base, tma=tma, tma_results=tma, pieces=self._pieces(base, runs))
         registers = self._accumulator_bytes(base) + _SPARE_BYTES_PER_WARP * base.num_warps
         for together in (1, 2, 3):

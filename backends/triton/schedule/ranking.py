@@ -29,14 +29,19 @@ _MODELS_DIFFER = 1.4  # by up to this, without either being wrong; and layouts a
 _WORTH_ASKING = 4  # launches; asking the schedules about a shorter kernel gains too little for the time that it takes
 
 
-def _offers_without_matrix_units(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
-    """Tiny products would mostly multiply a tile's padding."""
+def _as_sums(kernel: Kernel, target: GpuTarget) -> tuple[float, Kernel] | None:
+    """Its time and form without the matrix units, if its products are tiny and would mostly multiply padding."""
     arithmetic = _SUMS_SLOWDOWN * sum(map(work, kernel.dots)) / target.ops_per_second
     if kernel.dots and arithmetic < cost.roofline_seconds(kernel, target) - target.launch_seconds:
         sums = in_memory_order(without_dots(kernel))
         with suppress(Refusal):
-            seconds = _SUMS_SLOWDOWN * cost.seconds(sums, target)
-            yield from (Offer(seconds, plan) for plan in plain.plans(sums, target))
+            return _SUMS_SLOWDOWN * cost.seconds(sums, target), sums
+    return None
+
+
+def _offers_without_matrix_units(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
+    if found := _as_sums(kernel, target):
+        yield from (Offer(found[0], plan) for plan in plain.plans(found[1], target))
 
 
 FAMILIES: tuple[Family, ...] = (
@@ -55,8 +60,8 @@ def kernel_seconds(kernel: Kernel, target: Target) -> float:
     tiled = matrix.rough_seconds(kernel, gpu, enough=_MODELS_DIFFER * seconds) or 0
     if tiled <= _MODELS_DIFFER * seconds:
         return seconds
-    untiled = (offer.seconds for offer in islice(_offers_without_matrix_units(kernel, gpu), 1))
-    return max(seconds, min([tiled, *untiled]) / _MODELS_DIFFER)
+    sums = _as_sums(kernel, gpu)
+    return max(seconds, min(tiled, sums[0] if sums else tiled) / _MODELS_DIFFER)
 
 
 COST_MODEL = CostModel(kernel_seconds, trip_cycles)

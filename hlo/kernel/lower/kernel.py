@@ -76,6 +76,7 @@ class Driver:
         self.steps = 0
         self.answers: dict[Request, Node] = {}
         self.numbers = {instruction: number for number, instruction in enumerate(lowering.region.inputs)}
+        self._buffers: dict[Instruction, tuple[Buffer, tuple[int, ...]]] = {}  # each with its strides
 
     def run(self, steps: Generator[Request, Node, T]) -> T:
         stack: list[tuple[Request | None, Generator[Request, Any, Any]]] = [(None, steps)]
@@ -107,9 +108,11 @@ class Driver:
     def leaf(self, op: Instruction, index: Index, guard: Guard) -> Node | None:
         graph = self.lowering.graph
         if op in self.numbers:
-            shape = self.lowering.region.inputs[op]
-            buffer = Buffer("operand", self.numbers[op], shape.dtype, shape.size)
-            return graph.load(buffer, address(index, shape.strides), guard)
+            if op not in self._buffers:
+                shape = self.lowering.region.inputs[op]
+                self._buffers[op] = Buffer("operand", self.numbers[op], shape.dtype, shape.size), shape.strides
+            buffer, strides = self._buffers[op]
+            return graph.load(buffer, address(index, strides), guard)
         if op.opcode == "iota":
             return graph.index_value(index[op.attributes["iota_dimension"]], op.dtype)
         if op.opcode == "constant" and op.shape.size == 1:

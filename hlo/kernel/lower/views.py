@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from functools import lru_cache
 
 from hlo.indexing import ZERO, Expr, Index, address, delinearize, linearize
 from hlo.ir import Instruction
@@ -32,14 +33,15 @@ def operand_index(view: Instruction, index: Index) -> Index:
         case "reshape":
             return _reshaped(index, view.dims, operand.dims)
         case "transpose":
-            return tuple(expr for _, expr in sorted(zip(attributes["dimensions"], index), key=lambda pair: pair[0]))
+            return tuple(map(dict(zip(attributes["dimensions"], index)).__getitem__, range(len(index))))
         case "bitcast":
             return index_at(address(index, view.shape.strides), operand)
         case "reverse":
             flipped = attributes["dimensions"]
             return tuple(view.dims[dim] - 1 - expr if dim in flipped else expr for dim, expr in enumerate(index))
         case "slice":
-            return tuple(expr * part.stride + part.start for expr, part in zip(index, attributes["slice"]))
+            parts = zip(index, attributes["slice"])
+            return tuple([(x if part.stride == 1 else x * part.stride) + part.start for x, part in parts])
     return index
 
 
@@ -59,18 +61,29 @@ def result_index(view: Instruction, index: Index) -> Index:
 def _reshaped(index: Index, old: Sequence[int], new: Sequence[int]) -> Index:
     """Regroups each run of dimensions by itself, so that the runs stay independent even when out of range."""
     result: list[Expr] = []
-    start = end = stop = 0
+    for start, end, sizes in _runs(tuple(old), tuple(new)):
+        if len(sizes) == end - start == 1:
+            result.append(index[start])
+        else:
+            result += delinearize(linearize(index[start:end], old[start:end]), sizes)
+    return tuple(result)
+
+
+@lru_cache(maxsize=4096)
+def _runs(old: tuple[int, ...], new: tuple[int, ...]) -> list[tuple[int, int, tuple[int, ...]]]:
+    """The bounds of each run of old dimensions, and the new sizes that it has."""
+    runs = []
+    end = stop = 0
     while stop < len(new):
-        old_size, new_size = 1, new[stop]
+        start, first, old_size, new_size = end, stop, 1, new[stop]
         stop += 1
         while old_size != new_size:
             if old_size < new_size:
                 old_size, end = old_size * old[end], end + 1
             else:
                 new_size, stop = new_size * new[stop], stop + 1
-        result += delinearize(linearize(index[start:end], old[start:end]), new[len(result) : stop])
-        start = end
-    return tuple(result)
+        runs.append((start, end, new[first:stop]))
+    return runs
 
 
 def unpadded(position: Expr, size: int, low: int, step: int) -> tuple[Expr, Guard]:
@@ -108,8 +121,8 @@ def index_vector(batch: Sequence[Expr], indices: Instruction, vector_dim: int, c
 
 def _static_view(lowering: Lowering, view: Instruction, index: Index, guard: Guard) -> Steps:
     source = operand_index(view, index)
-    bounds = zip(source, view.operands[0].dims)
-    if view.opcode == "broadcast" and all(expr.low >= 0 and expr.high < size for expr, size in bounds):
+    bounds = zip(source, view.operands[0].shape.dims)
+    if guard and view.opcode == "broadcast" and all(expr.low >= 0 and expr.high < size for expr, size in bounds):
         guard = ()  # the index is safe anyway, and the value is shared more widely without it
     return (yield Request(view.operands[0], source, guard))
 
