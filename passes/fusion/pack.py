@@ -15,12 +15,13 @@ from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.loops.stacks import is_unread
 from hlo.passes.memory.ordering import required_predecessors
 from hlo.passes.options import Options
-from hlo.shape import tuple_of
+from hlo.shape import Shape, tuple_of
 
 _SMALL_LAUNCHES = 16  # a kernel is small if it takes less time than this many launches
 _SMALL_REDUCTION = 1 << 13  # elements; a larger one needs a schedule of its own
 _MAX_ARRAYS = 320  # pointers that one launch takes
 _MAX_KINDS = 12  # different kernels in one launch, which compile one after the other
+_MAX_INSTRUCTIONS = 1500  # in those together; Triton's time grows with the square of a kernel's length
 _MAX_TEMPORARY_BYTES = 16 << 20  # the parts' arrays are all live at once
 _WORTH_DELAYING = 1 << 18  # bytes that may stay live so that a last step can wait for others
 _PLAIN = ELEMENTWISE | set(VIEWS) | {"parameter", "constant", "iota", "tuple", "get-tuple-element", "scatter"}
@@ -112,7 +113,7 @@ def _thin_products(fusions: Sequence[Instruction], limit: float) -> list[list[In
 
 def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
     batch: list[Instruction] = []
-    kinds: set[object] = set()
+    kinds: set[tuple[Shape, tuple[str, ...]]] = set()
     updated: set[Instruction] = set()
     read: set[Instruction] = set()
     arrays = temporary = 0
@@ -125,6 +126,7 @@ def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterat
         own_bytes = sum(o.shape.nbytes for o in fusion.operands if o.opcode != "parameter" and o not in targets)
         own_bytes += 0 if targets or _is_only_returned(computation, fusion) else fusion.shape.nbytes
         is_full = arrays + own_arrays > _MAX_ARRAYS or temporary + own_bytes > _MAX_TEMPORARY_BYTES
+        is_full |= kind not in kinds and sum(len(opcodes) for _, opcodes in (*kinds, kind)) > _MAX_INSTRUCTIONS
         if is_full or len(kinds | {kind}) > _MAX_KINDS or targets & read or not updated.isdisjoint(fusion.operands):
             yield batch
             batch, kinds, updated, read, arrays, temporary = [], set(), set(), set(), 0, 0
