@@ -231,7 +231,9 @@ class Module:
 
 def _callees(computation: Computation) -> Iterator[Computation]:
     for instruction in computation.instructions:
-        if instruction.attributes:
+        if (attributes := instruction.attributes) and (
+            Computation in map(type, attributes.values()) or not attributes.keys().isdisjoint(CALLEE_LIST_KEYS)
+        ):  # every pass asks this of every instruction, so most must be dismissed quickly
             yield from instruction.callees()
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from hlo.builder import Builder
@@ -128,7 +129,9 @@ class Groups:
             del self.readers[value][group]
 
     def consumers(self, group: Group) -> list[Group]:
-        return list(dict.fromkeys(reader for root in group.roots for reader in self.readers[root]))
+        if len(group.roots) == 1:  # the quick way matters for an array with thousands of readers
+            return list(self.readers[group.roots[0]])
+        return list(dict.fromkeys(chain.from_iterable(self.readers[root] for root in group.roots)))
 
     def producers(self, group: Group) -> list[Group]:
         return list(dict.fromkeys(self.producer[value] for value in group.inputs))

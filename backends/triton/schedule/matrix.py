@@ -200,6 +200,7 @@ class _Product:
         self.read_costs = {side: self._read_cost(side) for side in self.sides}
         self.restages_b = is_tf32(self.main) and any(self.read_costs[side] == _COMPUTED_B for side in self.sides)
         self.runs_along = {load: {axis: contiguous_run(load, axis) for axis in load.axes} for load in self.loads}
+        self.loading: dict[object, tuple[float, float]] = {}
         self.memory_seconds = sum(map(traffic, kernel.accesses)) / self.target.bytes_per_second
 
     def plan(self, option: _Option) -> Plan:
@@ -354,18 +355,24 @@ class _Product:
         run = max(min(run, schedule.block(axis)) for axis, run in self.runs_along[load].items()) * element_bytes(load)
         return 1.0 if run >= LINE_BYTES else 1.35 if run >= LINE_BYTES // 2 else 1.6
 
+    def _loading(self, schedule: Schedule) -> tuple[float, float]:
+        """The bytes of a trip and the seconds of all memory traffic, with their waste. Only the blocks matter."""
+        blocks = tuple(schedule.blocks.items())
+        if blocks not in self.loading:
+            waste = {load: self._waste(load, schedule) for load in self.loads}
+            loaded = sum(_elements(load, schedule) * element_bytes(load) * waste[load] for load in self.loads)
+            self.loading[blocks] = loaded, self.memory_seconds * waste[max(waste, key=traffic)] if waste else 0
+        return self.loading[blocks]
+
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
         target, tile = self.target, schedule.block(self.rows) * schedule.block(self.columns)
         flops = sum(
             2 * _elements(dot, schedule) * schedule.block(dot.axis) * cost.precision_slowdown(dot) for dot in self.dots
         )
         flops *= 1 if schedule.block(self.rows) >= 16 * schedule.num_warps else 2  # too few rows for the fastest units
-        loaded = sum(
-            _elements(load, schedule) * element_bytes(load) * self._waste(load, schedule) for load in self.loads
-        )
+        loaded, memory = self._loading(schedule)
         flops *= math.prod(self.read_costs[unmasked(side)] for side in self.main.inputs)
         flops *= 16 if tile < 128 * schedule.num_warps else 1  # warps that have no tile of their own repeat the work
-        memory = self.memory_seconds * self._waste(max(self.loads, key=traffic), schedule) if self.loads else 0
         trip = max(
             flops * target.units / (1.15 * target.matrix_flops_per_second) + _TRIP_SECONDS / together,
             loaded / target.unit_bytes_per_second,
