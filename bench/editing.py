@@ -10,6 +10,7 @@ import resource
 import sys
 import tempfile
 import time
+from typing import Any
 
 from bench.scaling import in_new_process
 from hlo.backends.runtime.activity import compiling
@@ -27,7 +28,7 @@ def first_call(rate: float, full: bool) -> tuple[float, str]:
 
     params, tokens, forward, _ = workloads.gpt2(full, workloads.F32)
 
-    def step(state, tokens):
+    def step(state: Any, tokens: Any) -> Any:
         loss, grads = jax.value_and_grad(lambda p: workloads.cross_entropy(forward(p, tokens), tokens))(state[0])
         return workloads.adamw(state, grads, rate), loss
 

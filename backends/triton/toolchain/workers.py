@@ -53,7 +53,7 @@ class _Pool:
                 ours, theirs = socket.socketpair()
                 with theirs:
                     command, variables = [sys.executable, "-P", str(_SCRIPT)], environment.worker_environment()
-                    self.parent = subprocess.Popen(command, stdin=theirs, env=variables, process_group=0), ours
+                    self.parent = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, process_group=0), ours
             return self.parent[1]
 
     def take(self, *, fresh: bool) -> _Worker:
