@@ -31,7 +31,7 @@ class Size(NamedTuple):
     vocabulary: int
 
 
-SMALL = Size(layers=2, batch=4, length=72, width=32, heads=4, vocabulary=48)
+SMALL = Size(layers=2, batch=4, length=320, width=64, heads=4, vocabulary=48)
 FULL = Size(layers=4, batch=8, length=512, width=256, heads=4, vocabulary=2048)
 
 # For each kind: whether the batch is split, whether each weight is too, and whether the heads are.

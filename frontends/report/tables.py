@@ -81,11 +81,11 @@ def findings(report: Report) -> list[Table]:
         (bytes_text(n.bytes), str(count), n.subject, source_text(n.source), sources_text(n.readers), n.reason)
         for n, count in Counter(report.notes).items()
     ]
-    hosted = [(op.name, op.kind, source_text(op.source)) for op in report.hosted]
+    hosted = [(op.name, op.kind, str(count), source_text(op.source)) for op, count in Counter(report.hosted).items()]
     tables = [
         Table("Largest values at the peak", ("bytes", "shape", "value", "source"), values),
         Table("Not fused", ("bytes", "count", "what", "source", "read at", "why"), notes),
-        Table("Hosted ops, which JAX's runtime runs", ("op", "kind", "source"), hosted),
+        Table("Hosted ops, which JAX's runtime runs", ("op", "kind", "count", "source"), hosted),
         _compile_time_table(report),
     ]
     return [table for table in tables if table.rows]

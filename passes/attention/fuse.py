@@ -87,7 +87,7 @@ def _is_worthwhile(scores: Softmax, options: Options) -> bool:
     if Proposal.of(scores).suits_softmax(options.target, is_attention=is_attention):
         return True
     if is_attention:
-        raise Refusal("its heads are so wide that its scores are cheaper to store than to recompute")
+        raise Refusal("at these sizes and on this machine, its scores are cheaper to store than to recompute")
     return False
 
 

@@ -195,6 +195,10 @@ def transformer(kind, stacked=False):
     ours, theirs = compare(step, *arguments, donate_argnums=0)
     assert not re.search(rf"\[[\d,]*{size.length},{size.length}\]", ours.as_text()), "scores or a mask are stored"
     assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes
+    if stacked:
+        kernels = hlo.explain(step, target="sm_90")(*arguments).kernels
+        # In each layer: the forward pass, the checkpoint's repeat of it, and the two kernels of the gradient.
+        assert sum(kernel.kind == "attention" and kernel.calls == size.layers for kernel in kernels) == 4
 
 
 if __name__ == "__main__":
