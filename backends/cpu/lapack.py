@@ -132,9 +132,6 @@ def _text(letter: str) -> str:
 
 def _potrf(kernel: _Kernel) -> None:
     kernel.call("potrf", _text("L"), kernel.rows, "out0", kernel.rows, "out1")
-    # OpenBLAS lets a NaN pass. One anywhere reaches the last pivot.
-    last = (kernel.rows * kernel.rows - 1) * (1 + kernel.is_complex)
-    kernel.lines.append(f"*out1 |= out0[{last}] != out0[{last}];")
 
 
 def _trsm(kernel: _Kernel) -> None:

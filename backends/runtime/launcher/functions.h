@@ -30,7 +30,8 @@ struct FunctionCall : LibraryCall {
     };
 
     Kind kind;
-    int64_t value[2];  // a scalar's second half is zero: it is the imaginary part of a complex one
+    // A scalar's second half is zero: it is the imaginary part of a complex one, which CUDA aligns as a whole.
+    alignas(16) int64_t value[2];
     int64_t stride;
 
     explicit Argument(Reader& in) : kind(static_cast<Kind>(in.word())), value{in.word(), 0}, stride(in.word()) {}

@@ -31,6 +31,7 @@ _ROWS_PER_ITEM = 128  # a batched LU or QR gives each matrix one CTA, so it lose
 _LARGEST_BATCHED_SVD = 32
 _LARGEST_CAPTURED_SOLVE = 1 << 30  # multiply-adds; a larger one gains nothing from a graph
 _MOST_BATCHED_ELEMENTS = 1 << 26  # in one call of syevBatched, whose sizes overflow on much more
+_MOST_BATCHED_ITEMS = 1 << 14  # there too, as it is known to refuse 65,536
 _BLOCK = 128
 
 _HANDLE, _WORKSPACE, _WORKSPACE_SIZE, _SIZE_OUT = map(Parameter, ("handle", "workspace", "size", "size_out"))
@@ -158,7 +159,7 @@ def _potrf(calls: _Calls) -> None:
     (a, status), n = calls.results, calls.rows
     if calls.batch > 1:
         values = _LOWER, n, calls.pointers(a), n, status, calls.batch
-        return calls.call(calls.solver("potrfBatched"), values, items=calls.batch, capturable=True)
+        return calls.call(calls.solver("potrfBatched"), values, items=calls.batch)
     head = _LOWER, n, a, n
     values_of_one = *head, _WORKSPACE, _WORKSPACE_SIZE, status
     calls.call(calls.solver("potrf"), values_of_one, (*head, _SIZE_OUT), workspace_bytes=calls.room(0))
@@ -218,7 +219,7 @@ def _orgqr(calls: _Calls) -> None:
 
 def _syevd(calls: _Calls) -> None:
     (a, values, status), n, job = calls.results, calls.rows, calls.op.attributes["kind"] != "values"
-    most = min(max(_MOST_BATCHED_ELEMENTS // (n * n), 1), calls.batch)
+    most = min(max(_MOST_BATCHED_ELEMENTS // (n * n), 1), _MOST_BATCHED_ITEMS, calls.batch)
     items = next(count for count in range(most, 0, -1) if calls.batch % count == 0)
     if items == 1:
         head = job, _LOWER, n, a, n, values

@@ -7,7 +7,7 @@ from typing import Any
 from hlo import dtypes, routines
 from hlo.dtypes import S32, DType
 from hlo.passes.expand.expression import Expr, concatenate, stack, where
-from hlo.passes.expand.linear_algebra import conjugate
+from hlo.passes.expand.linear_algebra import conjugate, real_part
 from hlo.passes.expand.matrices.scalars import nan_where, times
 from hlo.passes.simplify.match import scalar_source
 from hlo.shape import array, tuple_of
@@ -95,7 +95,9 @@ class Library:
 
     def cholesky(self, a: Expr) -> Expr:
         factor, status = self._call("potrf", [a], [_like(a), _STATUS])
-        return where(a.positions(-2) >= a.positions(-1), nan_where(status.differs(0), factor), 0)
+        last = real_part(factor.at(-1, a.dims[-1] - 1).at(-1, a.dims[-1] - 1))
+        failed = status.differs(0) | last.differs(last)  # a library may let a NaN pass, but it reaches the last pivot
+        return where(a.positions(-2) >= a.positions(-1), nan_where(failed, factor), 0)
 
     def solve(self, a: Expr, b: Expr, *, left: bool, lower: bool, transposed: bool, unit_diagonal: bool) -> Expr:
         # For a few right-hand sides the triangle is read as it lies. For many, cuBLAS's usual case repays a copy.
