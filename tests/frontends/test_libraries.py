@@ -122,6 +122,18 @@ def diffrax_gradient(jit):
     return jit(jax.grad(lambda rates: predator_and_prey(rates).sum()))(jnp.array([1.1, 0.9]))
 
 
+def diffrax_implicit_batch(jit):
+    """Each item takes its own number of steps, and of Newton's iterations in each."""
+    import diffrax
+
+    def solve(rate):
+        term, start = diffrax.ODETerm(lambda _, y, __: rate * (y[::-1] - y**3)), jnp.array([2.0, 0.5])
+        controller = diffrax.PIDController(rtol=1e-5, atol=1e-5)
+        return diffrax.diffeqsolve(term, diffrax.Kvaerno3(), 0, 1, 0.01, start, stepsize_controller=controller).ys
+
+    return jit(jax.vmap(solve))(jnp.geomspace(0.01, 10, 37))
+
+
 def numpyro_nuts(jit):
     import numpyro
     from numpyro import distributions
@@ -139,7 +151,10 @@ def numpyro_nuts(jit):
     return state.z, state.num_steps, state.potential_energy, state.adapt_state.step_size
 
 
-SLOW = [pytest.param(p, marks=pytest.mark.slow) for p in (flax_linen, flax_nnx, diffrax_gradient, numpyro_nuts)]
+SLOW = [
+    pytest.param(p, marks=pytest.mark.slow)
+    for p in (flax_linen, flax_nnx, diffrax_gradient, diffrax_implicit_batch, numpyro_nuts)
+]
 
 
 @pytest.mark.parametrize("program", [equinox, diffrax_solve, *SLOW])

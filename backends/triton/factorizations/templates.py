@@ -158,6 +158,7 @@ def sorted_places(keys, column):
 
 """
 
+# Rows are rotated as the columns of the transpose, as a gather along both axes would spill registers.
 # A line that ends in `# V` is only for the vectors.
 EIGH = """\
     a = tl.load(matrix + at, inside & (row >= column), 0)
@@ -172,13 +173,13 @@ EIGH = """\
     sweeps = 0
     while (sweeps < $most_sweeps) & (tl.max(tl.abs(a)) > $epsilon / 4):
         for step in range($columns):
-            beside, below = partner_of(column, step), partner_of(row, step)
+            beside = partner_of(column, step)
             coupling = pick(row == beside, a, 1)
             coupling = tl.where(column < beside, coupling, take(coupling, beside, 2))
             half, sine, tangent = rotation(diagonal, take(diagonal, beside, 2), coupling, column < beside)
             diagonal -= tangent * coupling
+            a = tl.permute(rotated(a, take(a, beside, 2), half, sine), (0, 2, 1))
             a = rotated(a, take(a, beside, 2), half, sine)
-            a = rotated(a, take(a, below, 1), tl.permute(half, (0, 2, 1)), tl.permute(sine, (0, 2, 1)))
             a = tl.where((row == column) | (row == beside), 0, a)
             v = rotated(v, take(v, beside, 2), half, sine)  # V
         sweeps += 1
