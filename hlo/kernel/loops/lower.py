@@ -159,7 +159,9 @@ class _Builder:
     def _is_independent(self, nodes: list[Node]) -> bool:
         """Whether CTAs can each run some of the items, never seeing the others."""
         states = dict.fromkeys(self.reader.states.values())
-        tests = {state.loop: state.proceed for state in states if self._waits_for_all(state, nodes)}
+        tests: dict[Node | None, Node | None] = {
+            state.loop: state.proceed for state in states if self._waits_for_all(state, nodes)
+        }
         across: set[Node] = {node for node in nodes if isinstance(node, Reduce)}  # and what is computed from those
         for node in nodes:
             if found := [x for x in node.inputs if x in across]:
