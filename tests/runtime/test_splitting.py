@@ -60,7 +60,8 @@ def device(monkeypatch, tmp_path):
 
     monkeypatch.setattr(choose, "_outcomes", lambda f, codes, o, _: [Outcome(seconds(f, o), True)] * len(codes))
     monkeypatch.setattr(choose, "time_each", lambda codes, options, _: {f: seconds(f, options) for f in codes})
-    monkeypatch.setattr(choose, "launcher", lambda platform: None)
+    monkeypatch.setattr(choose, "start_building", lambda platform: None)
+    monkeypatch.setattr(choose.build, "start", lambda *_: None)
     monkeypatch.setattr(choose, "get_device", lambda ordinal: H100_DEVICE)
     monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions))
     monkeypatch.setattr(choose.fitting, "spill_bytes", lambda *_: 0)

@@ -4,6 +4,7 @@ from hlo.ir import Instruction, Module
 from hlo.ops import ELEMENTWISE
 from hlo.passes.expand.core import KERNEL_OPCODES, STRUCTURE
 from hlo.passes.expand.scalar_computations import is_plain
+from hlo.routines import is_routine
 
 
 def outside_core(module: Module) -> list[Instruction]:
@@ -11,7 +12,7 @@ def outside_core(module: Module) -> list[Instruction]:
 
 
 def _is_core(op: Instruction) -> bool:
-    if op.opcode in STRUCTURE:
+    if op.opcode in STRUCTURE or is_routine(op):
         return True
     if any(leaf.dtype.is_complex or not leaf.size for value in (op, *op.operands) for _, leaf in value.shape.leaves()):
         return False
