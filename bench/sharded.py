@@ -115,7 +115,8 @@ def collective_bytes(text: str) -> int:
 
 def on_one_device(full: bool, mode: Any) -> None:
     """The suite's `gpt2_train_step`, plain and with a sharding on each argument, result and block."""
-    workload, block = workloads.WORKLOADS["gpt2_train_step"](full), workloads.block
+    workload = workloads.WORKLOADS["gpt2_train_step"](full)
+    block: Callable[..., Any] = workloads.block
     mesh = mesh_for("data", 1)
     whole, by_batch = NamedSharding(mesh, P()), NamedSharding(mesh, P("data"))
     state = jax.tree.map(lambda x: by_batch if x.ndim else whole, workload.args[0])

@@ -173,7 +173,7 @@ def _let_batches_split(module: Any) -> None:
             op.attributes["sdy.sharding_rule"] = sdy_sharding_rule_to_mlir(rule, *sides)
             op.attributes["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(batch)})
             for key, side in zip(("operand_layouts", "result_layouts"), sides):  # it aborts without them
-                orders = (np.arange(array.rank, dtype=np.int64)[::-1].copy() for array in side)
+                orders: list[Any] = [np.arange(array.rank, dtype=np.int64)[::-1].copy() for array in side]
                 layouts = [ir.DenseIntElementsAttr.get(order, type=ir.IndexType.get()) for order in orders]
                 op.attributes[key] = ir.ArrayAttr.get(layouts)
 

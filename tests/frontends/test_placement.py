@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from hlo import hlo_jit
 from hlo.frontends.jax.placement import PlacementWarning
+from hlo.frontends.jax.primitive import Survey
 from hlo.text.metadata import without_locations
 from tests.frontends.support import assert_close, noise, xla_opcodes
 
@@ -69,9 +70,7 @@ def test_arguments_and_results_in_host_memory(platform):
     assert [x.sharding.memory_kind for x in got] == [x.sharding.memory_kind for x in wanted]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("scanned", [False, True])
-def test_a_checkpoint_offloads_what_its_policy_says(scanned):
+def offloading_gradient(scanned):
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
         names_which_can_be_offloaded=["hidden"],
@@ -90,8 +89,24 @@ def test_a_checkpoint_offloads_what_its_policy_says(scanned):
             x, _ = layer(x, weight)
         return x.sum()
 
-    arguments = noise(4, 64, 64) / 8, noise(1024, 64)
-    ours, theirs = (jit(jax.grad(loss)).lower(*arguments).compile() for jit in (hlo_jit, jax.jit))
+    return jax.grad(loss), (noise(4, 64, 64) / 8, noise(1024, 64))
+
+
+@pytest.mark.parametrize("scanned", [False, True])
+def test_transfers_to_the_host_are_left_to_xla(scanned):
+    gradient, arguments = offloading_gradient(scanned)
+    traces = hlo_jit(gradient).lower(*arguments)._stage(Survey(dry=True)), jax.jit(gradient).trace(*arguments)
+    ours, theirs = (traced.lower(lowering_platforms=("cuda",)).as_text() for traced in traces)
+    assert ours.count('"pinned_host"') == theirs.count('"pinned_host"') > 0
+    assert ours.count('"device"') == theirs.count('"device"') > 0
+    assert "dot_general" not in ours and "sine" not in ours
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scanned", [False, True])
+def test_a_checkpoint_offloads_what_its_policy_says(scanned):
+    gradient, arguments = offloading_gradient(scanned)
+    ours, theirs = (jit(gradient).lower(*arguments).compile() for jit in (hlo_jit, jax.jit))
     assert_close(ours(*arguments), theirs(*arguments), 1e-3)
     assert ours._compiled.memory_analysis().host_temp_size_in_bytes >= 3 * arguments[1].nbytes
     assert " sine(" not in ours._compiled.as_text()
