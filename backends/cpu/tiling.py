@@ -12,9 +12,10 @@ from hlo.backends.cpu.products import kept_bytes, sides_of
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, traffic
 from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
-from hlo.kernel.ir import AxisOp, Dot, Indirect, Kernel, Store
+from hlo.kernel.ir import AxisOp, Compute, Dot, Indirect, Kernel, Load, Store
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform.rewrites import cut
+from hlo.ops import OPS
 from hlo.passes.target import Target
 
 _INSTRUCTIONS_FOR_A_THREAD = 20_000  # fewer take about as long as handing them over; from conjugate_gradient
@@ -26,6 +27,8 @@ _SHORTEST_RUN = 32
 _DOT_ROWS, _DOT_COLUMNS = 96, 512  # from matmul
 _ROWS_AT_ONCE = 6  # in the innermost loop of a product
 _MOST_PARTIALS = 1 << 21
+_SHORTEST_GATHERED_ROW = 3
+_CHEAP_FLOPS = 4
 _SHORTEST_SPLIT = 64
 _USUAL_TRIPS = 16
 _LONGEST_SUM = 1 << 16  # beyond this, partial sums are more accurate and need smaller local arrays
@@ -69,12 +72,20 @@ def without_divisions(kernel: Kernel, lanes: int) -> Kernel:
     """Cuts axes where the addresses do. A dot is faster with its rows on one axis, and leaves this to its nests."""
     whole = {c.axis for c in kernel.axis_ops}.union(*[c.axes for c in kernel.axis_ops if isinstance(c, Dot)])
     pending = [axis for axis in kernel.axes if axis not in whole]
+    least = min(lanes, _SHORTEST_GATHERED_ROW) if _mostly_gathers(kernel) else lanes
     while pending:
         axis = pending.pop()
-        if low := divisor_of(expressions(kernel.nodes), axis, [axis.size], lanes):
+        if low := divisor_of(expressions(kernel.nodes), axis, [axis.size], least):
             kernel, parts = cut(kernel, axis, [axis.size // low, low])
             pending += parts
     return kernel
+
+
+def _mostly_gathers(kernel: Kernel) -> bool:
+    """If so, a short row is better read into part of a vector than lane by lane into a whole one."""
+    loads = (access for access in kernel.accesses if isinstance(access, Load))
+    gathers = any(isinstance(v, Indirect) and v.node.axes for load in loads for v in load.address.variables)
+    return gathers and not any(isinstance(x, Compute) and OPS[x.opcode].flops > _CHEAP_FLOPS for x in kernel.nodes)
 
 
 def traffic_along(kernel: Kernel, axis: Var) -> int:
