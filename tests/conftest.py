@@ -6,6 +6,7 @@ between runs, unless `HLO_CACHE_DIR` names another folder.
 
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def _has_gpu() -> bool:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and so would its children
     if os.environ.setdefault("HLO_TEST_PROFILE", "quick") not in PROFILES:
         raise pytest.UsageError(f"HLO_TEST_PROFILE must be one of {', '.join(PROFILES)}")
 
