@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict
+from operator import attrgetter
 from pathlib import Path
 
 from bench.pytorch.trial import EAGER, GRAPHS, INDUCTOR, OURS, Plan, Row, measure
@@ -74,4 +75,10 @@ def run(names: Sequence[str], given: argparse.Namespace) -> int:
         mean, least = statistics.geometric_mean(speedups), min(speedups)
         device = next(row.device for row in rows if row.device)
         print(f"{device}; geometric mean speed-up {mean:.2f} over {len(speedups)} of {len(rows)}, least {least:.2f}")
+    for title, figures in (("peak memory", attrgetter("peak_bytes")), ("first call", attrgetter("first_call_seconds"))):
+        if ratios := {
+            row.name: figures(row)[OURS] / figures(row)[INDUCTOR] for row in rows if INDUCTOR in figures(row)
+        }:
+            worst = max(ratios, key=ratios.__getitem__)
+            print(f"{title} at most {ratios[worst]:.2f} times Inductor's, in {worst}")
     return int(any(row.failure or _is_inaccurate(row) for row in rows))

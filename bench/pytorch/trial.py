@@ -59,6 +59,7 @@ class _Trial:
 
     def run(self) -> Row:
         wanted = self._reference() if self.plan.check else None
+        _start_tracing("cuda" if self.on_gpu else "cpu")
         contenders = {}
         for who in (OURS, *(peer for peer in self.plan.peers if self.on_gpu or peer != GRAPHS)):
             contenders[who] = Contender(partial(self.step, self._wrapped(who)), lambda _: self._wait())
@@ -106,6 +107,11 @@ class _Trial:
         wide.register_forward_pre_hook(widen, with_kwargs=True)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             return _outcome(wide, self.step(wide))
+
+
+def _start_tracing(device: str) -> None:
+    """Dynamo and AOTAutograd take seconds to start, which would all fall on the first contender."""
+    torch.compile(lambda x: x.sin().sum(), backend="aot_eager")(torch.ones(2, device=device, requires_grad=True))
 
 
 def _outcome(module: Any, result: torch.Tensor) -> list[torch.Tensor]:
