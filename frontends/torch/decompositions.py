@@ -82,13 +82,18 @@ def _for_each(function: Callable[..., Tensor]) -> Callable[..., list[Tensor]]:
 
 @_decomposes(aten._native_batch_norm_legit_functional.default)
 def _batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
-    """In bf16 the variance comes from plain sums, which the kernel that makes `x` can take as it goes.
+    _, _, training, _, _ = settings
+    if training and x.is_cuda and x.dtype == torch.bfloat16:
+        return batch_norm_from_sums(x, weight, bias, *settings)
+    return decomposition_table[aten._native_batch_norm_legit_functional.default](x, weight, bias, *settings)
 
-    A GPU's short runs of f32 sums lose less than rounding `x` to 8 bits has added. A CPU's long ones would not.
+
+def batch_norm_from_sums(x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
+    """The variance comes from plain sums, which the kernel that makes `x` can take as it goes.
+
+    A GPU's short runs of f32 sums lose less than rounding `x` to bf16 has added. A CPU's long ones would not.
     """
-    old_mean, old_variance, training, momentum, epsilon = settings
-    if x.dtype != torch.bfloat16 or not (training and x.is_cuda):
-        return decomposition_table[aten._native_batch_norm_legit_functional.default](x, weight, bias, *settings)
+    old_mean, old_variance, _, momentum, epsilon = settings
     wide, others, count = x.float(), [0, *range(2, x.dim())], x.numel() / x.shape[1]
     mean = wide.mean(others)
     variance = ((wide * wide).mean(others) - mean * mean).clamp_min(0)

@@ -16,9 +16,9 @@ from torch.utils import _pytree as pytree
 from hlo.frontends.torch.backend import capture, settings_from
 
 DTYPES = (torch.float32, torch.bfloat16, torch.int64)
-OPS = {op.full_name: op for op in op_db}
+OPS = {op.full_name: op for op in op_db if not op.name.startswith("jiterator")}  # those compile CUDA source
 
-# Their values are undefined or random, so only types and sizes are compared. test_randomness.py has their statistics.
+# Their values are undefined or random, so only types and sizes are compared. test_semantics.py has their statistics.
 _UNDEFINED = ("empty", "rand", "dropout", "bernoulli", "normal", "uniform", "resize", "multinomial", "rrelu")
 _UNDEFINED += ("cauchy", "exponential", "geometric", "lowrank", "fractional_max_pool")
 _FREE_TO_BREAK_TIES = ("topk", "sort", "msort")  # where there are ties, only their values are defined
@@ -50,6 +50,9 @@ def samples(name, dtype, count, seed=0, device="cpu"):
         return []
     has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes(device) and dtype.is_floating_point
     every = list(itertools.islice(op.sample_inputs(device, dtype, requires_grad=has_gradient), 400))
+    if op.name.endswith("multi_head_attention_forward"):  # without its dropout, so that values can be compared
+        for sample in every:
+            sample.args = (*sample.args[:9], 0.0, *sample.args[10:])
     return random.Random(f"{name} {dtype} {seed}").sample(every, min(count, len(every)))
 
 

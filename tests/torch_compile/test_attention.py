@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import hlo
 from hlo.frontends.torch.attention import attention, keeping_attention_whole
+from hlo.passes.attention.cost import Proposal
 from tests.torch_compile.support import Compiled, assert_like_eager
 
 
@@ -40,6 +41,12 @@ def case(name, device, length, dtype=torch.float32, width=16, **more):
 @pytest.mark.parametrize("name", CASES)
 def test_it_matches_eager(name, device):
     assert_like_eager(*case(name, device, 24))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_gpus_gradient_from_saved_statistics(name, monkeypatch):
+    monkeypatch.setattr(Proposal, "is_faster", lambda *_: True)  # as at larger sizes
+    assert_like_eager(*case(name, "cpu", 64, torch.half), tolerance=1e-2, backend="triton-interpreter")
 
 
 def test_its_result_has_eagers_strides(device):

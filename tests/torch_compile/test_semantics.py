@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from hlo.backends.runtime.program import launches
+from hlo.frontends.torch.decompositions import batch_norm_from_sums
 from tests.torch_compile.support import Compiled, assert_like_eager
 
 
@@ -78,6 +79,15 @@ def test_batch_norm_in_bf16_is_accurate_far_from_zero(device):
     torch.testing.assert_close(
         [got, *ours.buffers()], [want, *exact.buffers()], rtol=5e-3, atol=5e-3, check_dtype=False
     )
+
+
+def test_batch_norm_as_a_gpu_computes_it_in_bf16():
+    x = (torch.randn(16, 16, 16, 4) + torch.tensor([0, 1, 10, -50])).bfloat16().permute(0, 3, 1, 2)
+    arguments = x, *torch.rand(4, 4), True, 0.3, 1e-5
+    got = Compiled(batch_norm_from_sums, backend="triton-interpreter")(*arguments)
+    want = torch.ops.aten._native_batch_norm_legit_functional(x.float(), *arguments[1:])
+    torch.testing.assert_close(got, want, rtol=5e-3, atol=5e-3, check_dtype=False)
+    assert got[0].stride() == x.stride()
 
 
 def test_views_share_memory_and_mutations_are_seen(device):
