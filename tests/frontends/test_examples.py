@@ -39,3 +39,14 @@ def test_the_flax_example_learns_and_follows_jax():
     ours, theirs = train(hlo_jit), train(jax.jit)
     np.testing.assert_allclose(ours, theirs, rtol=2e-2)
     assert ours[-1] < 0.7 * ours[0]
+
+
+def test_each_link_of_the_manual_leads_somewhere():
+    def headings(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)}
+
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
+        for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+            assert heading in headings(page.parent / (file or page.name)), (page.name, file, heading)
