@@ -21,7 +21,7 @@ class Limits(NamedTuple):
     library: str  # on a GPU
 
 
-# The `linalg_*` rows of the bench are behind these.
+# The `linalg_*` rows of the bench test these.
 LIMITS = {
     "cholesky": Limits(4, 64, 32 << 10, "cusolver"),
     "solve": Limits(4, 64, 32 << 10, "cublas"),
