@@ -22,7 +22,7 @@ def generate(model, prompt, count):
     cache.early_initialization(1, config.n_head, config.n_embd // config.n_head, model.dtype, prompt.device)
     tokens, generated = prompt, []
     for _ in range(count):
-        tokens = model(tokens, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+        tokens = model(tokens, cache, logits_to_keep=1).logits.argmax(-1)
         generated.append(tokens)
     return torch.cat(generated, 1)[0].tolist()
 

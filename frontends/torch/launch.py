@@ -22,7 +22,7 @@ from hlo.evaluate import Array
 from hlo.frontends.torch.lowering import Interface
 from hlo.frontends.torch.tensors import TensorType, Window, window_of
 
-_MISALIGNED = 15  # kernels load 16 bytes at a time
+_MISALIGNED = 15  # a GPU's kernels load 16 aligned bytes at a time. A CPU's take any address, as mapped weights need
 
 _address, _view = Tensor.data_ptr, guards._reinterpret_tensor
 
@@ -59,14 +59,15 @@ class Launch:
         self._run = self._native() if platform_of(executable.backend) == device.type else self._through_numpy
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any]:
-        if self.device.type == "cuda" and torch._C._cuda_getDevice() != self.device.index:
+        on_gpu = self.device.type == "cuda"
+        if on_gpu and torch._C._cuda_getDevice() != self.device.index:
             with torch.cuda.device(self.device):
                 return self(arguments)
         inputs = self.inputs(arguments)
         empty = self._empty
         results = [each and empty(*each) for each in self._allocations]
         addresses = list(map(_address, inputs))
-        if reduce(or_, addresses, 0) & _MISALIGNED:
+        if on_gpu and reduce(or_, addresses, 0) & _MISALIGNED:
             inputs = [x.clone() if address & _MISALIGNED else x for x, address in zip(inputs, addresses)]
             addresses = list(map(_address, inputs))
         for result, parameter in self._donated:
@@ -122,9 +123,8 @@ class Launch:
             slots = pack(*addresses, *map(_address, results), _address(arena))
             if context is None:
                 return loaded.launch(slots, None)
-            driver.call(
-                "cuCtxSetCurrent", context
-            )  # autograd's threads start with none, and the default stream names none
+            # Autograd's threads start with no context, and the default stream names none.
+            driver.call("cuCtxSetCurrent", context)
             return loaded.launch(slots, torch._C._cuda_getCurrentRawStream(index))
 
         return run

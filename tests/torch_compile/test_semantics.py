@@ -52,6 +52,21 @@ def test_arguments_with_any_strides(view, device):
     assert_like_eager(lambda x: (x.sin(), x.sum(0)), view(torch.randn(7, 11, device=device)).requires_grad_())
 
 
+def test_a_cpu_reads_weights_in_place_at_any_address(monkeypatch):
+    """As in a mapped safetensors file, whose header may have any length."""
+
+    def fn(w, index):
+        return w @ w, w[0] @ w, w.T.contiguous(), w.sort().values, w[index].sum(0), w.cumsum(1)
+
+    w = torch.frombuffer(bytearray(3 + 4 * 70 * 70), dtype=torch.float32, offset=3).view(70, 70).normal_()
+    compiled, index = Compiled(fn), torch.arange(9)
+    compiled(w, index)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "clone", None)
+        got = compiled(w, index)
+    torch.testing.assert_close(got, fn(w, index), rtol=1e-4, atol=1e-4)
+
+
 def test_a_channels_last_network_trains_and_updates_its_buffers(device):
     layers = nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3, groups=8)
     model = nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
