@@ -6,7 +6,7 @@ from __future__ import annotations
 import numpy as np
 
 from hlo.builder import Builder
-from hlo.dtypes import BF16, F4E2M1FN, U4, U8, DType, integer
+from hlo.dtypes import BF16, F4E2M1FN, S4, U4, U8, DType, integer
 from hlo.ir import Computation, Instruction, Module
 from hlo.passes.expand import nibbles
 from hlo.passes.expand.bitcast_convert import reinterpret
@@ -143,6 +143,9 @@ class _Rewriter:
         return nibbles.unpack(x, op.dims) if op in self.packed and op.dtype in WIDE else x
 
     def _value(self, op: Instruction, dtype: DType | None = None) -> Expr:
+        fills_words = bool(op.dims) and op.dims[-1] % 2 == 0
+        if op in self.packed and op.dtype in (S4, U4) and dtype and dtype.is_float and fills_words:
+            return nibbles.decode_words(Expr(self.build, self.new[op]), op.dtype, dtype).reshape(op.dims)
         codes = self._codes(op)
         return decode(codes, op.dtype, dtype or WIDE[op.dtype]) if op.dtype in WIDE else codes
 

@@ -20,6 +20,7 @@ WIDE = {S4: S8, U4: U8, F4E2M1FN: F32}
 
 _SIXTEEN = 0x41800000  # as an f32, in which the first four bits of the fraction count ones
 _FRACTION_SHIFT = 19
+_EXPONENT_OF_ONES = 150  # at which the last bit of an f32 counts ones
 _F4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -74,6 +75,19 @@ def decode(codes: Expr, source: DType, dtype: DType) -> Expr:
         bits = (codes.convert(U32) << _FRACTION_SHIFT) ^ (_SIXTEEN | bias << _FRACTION_SHIFT)
         return _exactly(bits.bitcast_convert(F32) - (16 + bias), dtype)
     return ((codes.convert(S32) ^ bias) - bias).convert(dtype)
+
+
+def decode_words(words: Expr, source: DType, dtype: DType) -> Expr:
+    """`decode` of `split`, from integers to floats, with no shift for each element.
+
+    An element stays where it is in its half of the word, under the exponent at which it counts ones.
+    """
+    copies, bias = words.repeat(-1, per_word(words.dtype)).convert(U32), 8 if source is S4 else 0
+    position = copies.positions(-1, U32)
+    half, shift = copies >> (position >> 2 << 4), (position & 3) << 2
+    zero = (shift.like(_EXPONENT_OF_ONES) - shift) << 23 | shift.like(bias) << shift
+    bits = (half & shift.like(15) << shift) ^ zero
+    return _exactly(bits.bitcast_convert(F32) - zero.bitcast_convert(F32), dtype)
 
 
 def _exactly(value: Expr, dtype: DType) -> Expr:

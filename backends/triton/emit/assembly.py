@@ -23,6 +23,11 @@ def nearest_tf32(tile: str) -> str:
     return _block("cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], "tl.float32", 1)
 
 
+def masked_xor(x: str, mask: str, bits: str) -> str:
+    """`x & mask ^ bits` of u32. For two constants ptxas would take two instructions, and not put one in a register."""
+    return _block("lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", [x, mask, bits], "tl.uint32", 1)
+
+
 def scaled_unless_one(tile: str, scales: str, per_thread: int) -> str:
     """The product of two f32 tiles. A warp whose scales are all one jumps over the multiplications."""
     count = min(per_thread, _MOST_SCALED_AT_ONCE)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from hlo.backends.triton.emit import access, elementwise, ordered, reductions, skipping, trips
+from hlo.backends.triton.emit import access, assembly, elementwise, ordered, reductions, skipping, trips
 from hlo.backends.triton.emit.reductions import Accumulators
 from hlo.backends.triton.emit.writer import Helpers, Value, Writer
 from hlo.backends.triton.schedule.plan import Schedule
-from hlo.dtypes import PRED
+from hlo.dtypes import PRED, U32
 from hlo.indexing import ZERO, Expr, Var, delinearize
 from hlo.kernel.analysis.nest import Loop, nest
 from hlo.kernel.ir import (
@@ -34,11 +34,25 @@ from hlo.kernel.ir import (
 _SMALL_TILE_PER_WARP = 256  # elements; fitted to lstm_scan
 
 
+def _bit_field(writer: Writer, node: Compute) -> tuple[Node, ...]:
+    """The operands of `x & mask ^ bits` where the last two follow from positions alone, as in unpacking a word."""
+    if node.opcode != "xor" or node.dtype is not U32:
+        return ()
+    masked, bits = node.operands
+    if not isinstance(masked, Compute) or masked.opcode != "and" or any(x not in writer.values for x in masked.inputs):
+        return ()
+    is_fixed = all(isinstance(x, Compute | Constant | IndexValue) for x in reachable([masked.operands[1], bits]))
+    return (*masked.operands, bits) if is_fixed else ()
+
+
 def _compute(writer: Writer, node: Compute) -> Value:
-    operands = [writer.values[operand] for operand in node.operands]
+    field = _bit_field(writer, node)
+    operands = [writer.values[operand] for operand in field or node.operands]
     orders = {value.axes for value in operands if value.axes}
     axes = orders.pop() if len(orders) == 1 else writer.tile_axes(axis for order in orders for axis in order)
     names = [writer.assign(writer.aligned(value, axes)) for value in operands]
+    if field:
+        return Value(writer.assign(assembly.masked_xor(*names)), axes)
     return Value(writer.assign(elementwise.compute(node, names, writer.assign, has_f8=writer.helpers.has_f8)), axes)
 
 

@@ -78,6 +78,7 @@ _INSTRUCTIONS: dict[str, Function] = {
     "rsqrt": _reciprocal_root,
     "div": np.divide,
     "cvt.rna.tf32.f32": _nearest_tf32,
+    "lop3": lambda x, mask, bits: x & mask ^ bits,  # the one table that kernels use
     "mov": np.positive,
     "mul": np.multiply,
 }
@@ -120,7 +121,7 @@ def inline_asm(asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_p
     function = _INSTRUCTIONS.get(instruction) or _INSTRUCTIONS.get(instruction.split(".")[0])
     if function is None:
         raise NotImplementedError(f"the interpreter has no PTX instruction {instruction}")
-    values = [decode(operand.handle).astype(np.float64) for operand in args]
+    values = [decode(operand.handle).astype(np.float64 if dtype.is_floating() else np.int64) for operand in args]
     if ".ftz" not in instruction:
         return tensor(encode(function(*values), dtype), _shape(*args))
     return tensor(encode(_flush(function(*map(_flush, values))), dtype), _shape(*args))

@@ -6,7 +6,9 @@ while the kernel that produces the vector is still running.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from hlo.backends.triton import cost
 from hlo.backends.triton.schedule import pointwise
@@ -24,7 +26,7 @@ from hlo.backends.triton.schedule.plan import (
 )
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
-from hlo.kernel.analysis.accesses import contiguous_run, element_bytes, matrix_operands, traffic
+from hlo.kernel.analysis.accesses import contiguous_run, element_bytes, matrix_operands, packing, traffic
 from hlo.kernel.analysis.structure import analyse, points, work
 from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
 
@@ -62,29 +64,53 @@ def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
         yield from (Offer(seconds, plan) for plan in _plans(kernel, target, found))
 
 
+class _Shape(NamedTuple):
+    results: int  # of one CTA
+    warps: int
+    per_thread: int  # elements of the matrices
+    depth: float = math.inf  # the most that one trip sums
+    splits: bool = False  # whether even a short sum is split, if that fills the machine
+
+
+def _shapes(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]) -> list[_Shape]:
+    """Packed elements take as long to unpack as to read, so they need every multiprocessor, and few exchanges."""
+    (matrix, *_), depth, _ = found
+    size, packed = element_bytes(matrix), packing(matrix)
+    share = floor_power(points(analyse(kernel).parallel) / (0.9 * target.units))  # with one CTA to a multiprocessor
+    if contiguous_run(matrix, depth) > 1:
+        usual = [_Shape(min(share, 4), 8, 32), _Shape(min(share, 8), 8, 64), _Shape(min(share, 4), 4, 64)]
+        if packed and share >= 64:  # a row stays in one warp
+            return [_Shape(8, 1, 64, 32 * packed[1]), _Shape(4, 1, 32, 32 * packed[1]), *usual]
+        return usual
+    if share * size >= LINE_BYTES:
+        width = int(LINE_BYTES / size)
+        return [_Shape(width, 16, 64), _Shape(width, 8, 64), _Shape(width // 2, 8, 32)]
+    width = max(share, int(SECTOR_BYTES / size) // (2 if 4 * share * size <= SECTOR_BYTES else 1))
+    usual = [_Shape(width, 16, 64), _Shape(width, 8, 64), _Shape(2 * width, 16, 64)]
+    if packed and width > share >= packed[1]:
+        sector = int(SECTOR_BYTES / size)
+        return [
+            _Shape(share, 16, 64),
+            _Shape(sector, 16, 64, splits=True),
+            _Shape(2 * sector, 8, 64, splits=True),
+            *usual,
+        ]
+    return usual
+
+
 def _plans(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]) -> Iterator[Plan]:
     matrices, depth, across = found
     structure, size = analyse(kernel), element_bytes(matrices[0])
-    share = floor_power(points(structure.parallel) / (0.9 * target.units))  # with one CTA to a multiprocessor
-    # Each shape is the results for one CTA, its warps, and the elements of the matrices that a thread holds.
-    if contiguous_run(matrices[0], depth) > 1:
-        shapes = [(min(share, 4), 8, 32), (min(share, 8), 8, 64), (min(share, 4), 4, 64)]
-    elif share * size >= LINE_BYTES:
-        width = int(LINE_BYTES / size)
-        shapes = [(width, 16, 64), (width, 8, 64), (width // 2, 8, 32)]
-    else:
-        width = max(share, int(SECTOR_BYTES / size) // (2 if 4 * share * size <= SECTOR_BYTES else 1))
-        shapes = [(width, 16, 64), (width, 8, 64), (2 * width, 16, 64)]
     early = tuple(load for load in matrices if not any(isinstance(v, Indirect) for v in _variables(load)))
-    for width, warps, per_thread in shapes:
+    for width, warps, per_thread, depth_block, splits in _shapes(kernel, target, found):
         tiler = Tiler(kernel, floor_power(per_thread * 32 * warps / len(matrices)))
         tiler.fill(across, width)
-        tiler.fill(depth)
+        tiler.fill(depth, depth_block)
         later_trips = -(-depth.size // tiler.chosen[depth]) - 1
         unrolled = max(later_trips, 1) if later_trips <= _MOST_UNROLLED else 2
         schedule = Schedule(tiler.blocks(), structure.parallel, warps, unrolled=unrolled, early=early)
         runs = target.units // schedule.ctas
-        is_long = depth.size * width * size > _WORTH_SPLITTING
+        is_long = splits or depth.size * width * size > _WORTH_SPLITTING
         if runs > 1 and is_long and depth in structure.splittable:
             length = -(-schedule.count(depth) // runs) * schedule.block(depth)
             yield split_plan(kernel, depth, length, schedule, target)
