@@ -17,6 +17,7 @@ from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
 from hlo.passes.layout.results import bitcast_reshaped_results
 from hlo.passes.loops import accumulation, batching, conditionals, motion, pruning, recomputation, stacks, trip_count
+from hlo.passes.loops.distribution import distribute_loops
 from hlo.passes.loops.flags import reuse_flags
 from hlo.passes.loops.flattening import flatten_loop_state
 from hlo.passes.loops.fusion import fuse_loops
@@ -49,6 +50,7 @@ LOOPS: dict[str, Pass] = {
     "while-loop-invariant-code-motion": motion.hoist_invariants,
     "while-loop-stack-recomputation": recomputation.recompute_stacks,
     "while-loop-dot-batching": batching.batch_dots,
+    "while-loop-distribution": distribute_loops,
 }
 EXPAND: dict[str, Pass] = {**expand.PASSES, "dot-operand-converter": convert_dot_operands}
 

@@ -1,5 +1,6 @@
 """A scan that multiplies each of its inputs by the same weights does better with one large product before it."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from hlo.builder import Builder
@@ -48,7 +49,7 @@ def _rows(loop: Loop, invariants: Invariants) -> dict[Instruction, _Row]:
     rows = {}
     for dot in (x for x in loop.body.instructions if x.opcode == "dot"):
         varying = [side for side in dot.operands if side not in invariants.instructions]
-        if len(varying) == 1 and (row := _as_row(varying[0], invariants)):
+        if len(varying) == 1 and (row := as_row(varying[0], invariants.instructions)):
             rows[dot] = row
     return rows
 
@@ -69,20 +70,14 @@ def _chunked(loop: Loop, trips: int, options: Options) -> tuple[Loop, int]:
 
 
 def _batch(loop: Loop, invariants: Invariants, dot: Instruction, row: _Row, trips: int, options: Options) -> bool:
-    sides = dot_operands(dot)
     if row.stack.dims[0] > trips or row.stack.dims[0] * dot.shape.nbytes > _MAX_STACKED_BYTES:
         return False
     if not options.allows("batch_dot_of_loop", dot):
         return False
-    number, rows = int(sides[0].value in invariants.instructions), row.stack.dims[0]
-    step, weights = sides[number], sides[1 - number]
-    outside = Builder(loop.parent, dot.metadata)
-    stack = outside.reshape(outside.convert(invariants.outside(row.stack), step.value.dtype), (rows, *step.value.dims))
-    sides[number] = DotOperand(stack, tuple(d + 1 for d in step.batch), tuple(d + 1 for d in step.contracting))
-    sides[1 - number] = weights._replace(value=invariants.outside(weights.value))
-    products = dot_like(outside, dot, sides[0], sides[1])
-    axis = len(step.batch) + (len(weights.free) if number else 0)
-    products = outside.transpose(products, [axis, *(d for d in range(products.shape.rank) if d != axis)])
+    number, outside = int(dot.operands[0] in invariants.instructions), Builder(loop.parent, dot.metadata)
+    step, weights = dot.operands[number], invariants.outside(dot.operands[1 - number])
+    stack = outside.reshape(outside.convert(invariants.outside(row.stack), step.dtype), (row.stack.dims[0], *step.dims))
+    products = dot_of_all_trips(outside, dot, number, stack, weights)
 
     inside = Builder(loop.body, dot.metadata)
     starts = [row.position] + [inside.constant(0, row.position.dtype)] * dot.shape.rank
@@ -91,12 +86,25 @@ def _batch(loop: Loop, invariants: Invariants, dot: Instruction, row: _Row, trip
     return True
 
 
-def _as_row(x: Instruction, invariants: Invariants) -> _Row | None:
+def dot_of_all_trips(
+    build: Builder, dot: Instruction, number: int, stack: Instruction, weights: Instruction
+) -> Instruction:
+    """The dot with each row of `stack` as its operand of that number and `weights` as the other, stacked likewise."""
+    sides = dot_operands(dot)
+    step, fixed = sides[number], sides[1 - number]
+    sides[number] = DotOperand(stack, tuple(d + 1 for d in step.batch), tuple(d + 1 for d in step.contracting))
+    sides[1 - number] = fixed._replace(value=weights)
+    products = dot_like(build, dot, sides[0], sides[1])
+    axis = len(step.batch) + (len(fixed.free) if number else 0)
+    return build.transpose(products, [axis, *(d for d in range(products.shape.rank) if d != axis)])
+
+
+def as_row(x: Instruction, invariant: Container[Instruction]) -> _Row | None:
     if x.opcode == "convert":
         x = x.operands[0]
     if x.opcode == "reshape":
         x = x.operands[0]
-    if x.opcode != "dynamic-slice" or x.operands[0] not in invariants.instructions or not x.dims:
+    if x.opcode != "dynamic-slice" or x.operands[0] not in invariant or not x.dims:
         return None
     stack, position = x.operands[:2]
     return _Row(stack, position, x) if x.dims == (1, *stack.dims[1:]) else None

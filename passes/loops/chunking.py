@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from hlo.builder import Builder
 from hlo.dtypes import S32, S64
@@ -14,8 +15,13 @@ from hlo.passes.loops.trip_count import set_trip_count
 from hlo.passes.simplify.match import splat_value
 
 
-def row_walk(loop: Loop, induction: Induction, row: Instruction) -> tuple[int, int] | None:
-    """The first row that a dynamic slice or update takes and its step, if trips take neighbouring rows that exist."""
+class Walk(NamedTuple):
+    first: int
+    step: int
+
+
+def row_walk(loop: Loop, induction: Induction, row: Instruction) -> Walk | None:
+    """The rows that a dynamic slice or update takes, if trips take neighbouring rows that exist."""
     position, offset, sign = row.operands[1 if row.opcode == "dynamic-slice" else 2], 0, 1
     while position.opcode in ("add", "subtract"):
         left, right = map(splat_value, position.operands)
@@ -34,29 +40,47 @@ def row_walk(loop: Loop, induction: Induction, row: Instruction) -> tuple[int, i
     ):
         return None
     ends = (first, first + step * (induction.trips - 1))
-    return (first, step) if min(ends) >= 0 and max(ends) < row.operands[0].dims[0] else None
+    return Walk(first, step) if min(ends) >= 0 and max(ends) < row.operands[0].dims[0] else None
 
 
-def chunk_loop(loop: Loop, induction: Induction, walks: Mapping[Instruction, tuple[int, int]], length: int) -> Loop:
-    """The inner loop, of `length` trips. Each slice with a `row_walk` now reads from the rows of its own chunk."""
-    inner = _nested(loop, induction, length)
-    outside, inside = inner.outside, Builder(inner.body, loop.instruction.metadata)
-    counter = inner.slots[induction.slot].initial
-    start = outside.splat_like(counter, induction.start)
-    done = outside.op("subtract", *((counter, start) if induction.step > 0 else (start, counter)))
-    trip = _count_trips(inner, induction, length)
-    invariants = Invariants(inner, inner.body)
-    for row, (first, step) in walks.items():
-        if step > 0:
-            lowest, position = outside.op("add", outside.splat_like(done, first), done), trip
+class Chunk:
+    """Splits the loop. `loop` is then the inner one, of `length` trips, with the old body and the same slots."""
+
+    def __init__(self, whole: Loop, induction: Induction, length: int) -> None:
+        self.loop, self.length = _nested(whole, induction, length), length
+        outside, counter = self.loop.outside, self.loop.slots[induction.slot].initial
+        start = outside.splat_like(counter, induction.start)
+        self._done = outside.op("subtract", *((counter, start) if induction.step > 0 else (start, counter)))
+        self._trip = _count_trips(self.loop, induction, length)
+
+    def starts(self, walk: Walk, rank: int) -> list[Instruction]:
+        """Where the chunk's rows start in a stack for the whole loop."""
+        build, done = self.loop.outside, self._done
+        if walk.step > 0:
+            lowest = build.op("add", build.splat_like(done, walk.first), done)
         else:
-            lowest = outside.op("subtract", outside.splat_like(done, first - length + 1), done)
-            position = inside.op("subtract", inside.splat_like(trip, length - 1), trip)
-        rest = row.dims[1:]
-        stack, zeros = invariants.outside(row.operands[0]), [outside.splat_like(done, 0) for _ in rest]
-        window = outside.op("dynamic-slice", stack, lowest, *zeros, dynamic_slice_sizes=(length, *rest))
-        row.set_operands([inner.carry(window, inner.body), position, *(inside.splat_like(trip, 0) for _ in rest)])
-    return inner
+            lowest = build.op("subtract", build.splat_like(done, walk.first - self.length + 1), done)
+        return [lowest, *(build.splat_like(done, 0) for _ in range(rank - 1))]
+
+    def window(self, stack: Instruction, walk: Walk) -> Instruction:
+        starts, sizes = self.starts(walk, stack.shape.rank), (self.length, *stack.dims[1:])
+        return self.loop.outside.op("dynamic-slice", stack, *starts, dynamic_slice_sizes=sizes)
+
+    def place(self, step: int, rank: int) -> list[Instruction]:
+        """Where a trip's row starts among those of the chunk."""
+        build, trip = Builder(self.loop.body, self.loop.instruction.metadata), self._trip
+        row = trip if step > 0 else build.op("subtract", build.splat_like(trip, self.length - 1), trip)
+        return [row, *(build.splat_like(trip, 0) for _ in range(rank - 1))]
+
+
+def chunk_loop(loop: Loop, induction: Induction, walks: Mapping[Instruction, Walk], length: int) -> Loop:
+    """The inner loop, of `length` trips. Each slice with a `row_walk` now reads from the rows of its own chunk."""
+    chunk = Chunk(loop, induction, length)
+    invariants = Invariants(chunk.loop, chunk.loop.body)
+    for row, walk in walks.items():
+        window = chunk.window(invariants.outside(row.operands[0]), walk)
+        row.set_operands([chunk.loop.carry(window, chunk.loop.body), *chunk.place(walk.step, row.shape.rank)])
+    return chunk.loop
 
 
 def _nested(loop: Loop, induction: Induction, length: int) -> Loop:
