@@ -24,7 +24,7 @@ from hlo.backends.runtime.activity import Activity, compiling, worker_count
 from hlo.backends.runtime.program import CCode, FusionCode
 
 _HEADERS = Path(__file__).parent / "c"
-_LIBRARY, _PLACE = "c", "c-kernel"  # kinds of entry in the disk cache
+_LIBRARY, _PLACE = "c", "c-place"  # kinds of entry in the disk cache
 # Signed integers wrap in HLO, and a kernel states each fused multiply-add itself.
 _FLAGS = (
     "-std=gnu11",
@@ -141,11 +141,14 @@ def translation_unit(codes: Sequence[CCode]) -> str:
 
 
 def batches(codes: Sequence[CCode], cores: int | None = None) -> list[list[CCode]]:
-    """At least a batch for each core. Kernels can share one only if they configure the headers alike."""
-    groups: dict[str, list[CCode]] = {}
+    """At least a batch for each core. Kernels can share one only if they configure the headers alike.
+
+    They must also call the same routines, as another program may load the library for just one of its kernels.
+    """
+    groups: dict[tuple[str, ...], list[CCode]] = {}
     for code in dict.fromkeys(codes):
         found = _SETTINGS.match(code.source)
-        groups.setdefault(found[0] if found else "", []).append(code)
+        groups.setdefault((found[0] if found else "", *support_sources([code])), []).append(code)
     cut = []
     for group in groups.values():
         group.sort(key=lambda code: -len(code.source))
