@@ -6,7 +6,7 @@ is a list of scalars. Each loop has an axis for its trips, which tells a value i
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -37,6 +37,9 @@ class Reload(Load):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.axes = axes_of([self.address, *self.guard, self.trip])
+
+    def parts(self) -> Iterator[Node | Expr]:
+        return iter((*super().parts(), self.trip, *filter(None, [self.after])))
 
 
 @dataclass(eq=False, repr=False)

@@ -100,9 +100,7 @@ class Graph:
         if node.dtype is dtype:
             return node
         if dtype is F32 and isinstance(node, Compute) and node.attribute("exact") and is_narrow(node.dtype):
-            return self.make(
-                Compute, F32, "convert", node.operands, node.attributes
-            )  # it only says that the value fits
+            return self.make(Compute, F32, "convert", node.operands, node.attributes)  # it says that the value fits
         if isinstance(node, Constant) and is_narrow(node.dtype) and dtype is F32:
             return self.constant(node.value, dtype)
         if dtype.is_integer and isinstance(node, Compute) and as_index(node) is not None:
