@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import math
 
+from hlo.backends.cpu.tiling import LONGEST_SUM
 from hlo.kernel.analysis.accesses import bytes_moved, contiguous_run, traffic
-from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
+from hlo.kernel.analysis.structure import analyse, points, separable_axes, shares_out_all, work
 from hlo.kernel.ir import AxisOp, Compute, Dot, Kernel, Load, Node, Refusal, Store
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.ops import OPS
@@ -38,7 +39,10 @@ def seconds(kernel: Kernel, target: Target) -> float:
     alone = target.units * (ops / target.ops_per_second + flops / target.matrix_flops_per_second + nbytes / bandwidth)
     if ops + flops / 2 < _SERIAL_OPS:
         return target.launch_seconds + alone / target.units
-    tiles, splittable = float(points(tiled)), analyse(kernel).splittable
+    tiles = float(points(tiled))
+    splittable = [axis for axis in analyse(kernel).splittable if shares_out_all(kernel, axis)]
+    if any(axis.size > LONGEST_SUM and axis not in splittable for axis in analyse(kernel).splittable):
+        raise Refusal("a long sum must be split to stay accurate, and each run would repeat its other work")
     if dots:
         cut = {*tiled, *sorted(splittable, key=lambda axis: axis.size)[-1:]}
         if max(points(dot.axes - cut) for dot in dots) * _TILE_ROWS * 4 > 8 * target.local_bytes:

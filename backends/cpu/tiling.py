@@ -11,7 +11,7 @@ from hlo.backends.cpu.loops import divisor_of, expressions
 from hlo.backends.cpu.products import kept_bytes, sides_of
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, traffic
-from hlo.kernel.analysis.structure import analyse, points, separable_axes, work
+from hlo.kernel.analysis.structure import analyse, points, separable_axes, shares_out_all, work
 from hlo.kernel.ir import AxisOp, Compute, Dot, Indirect, Kernel, Load, Store
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform.rewrites import cut
@@ -31,7 +31,7 @@ _SHORTEST_GATHERED_ROW = 3
 _CHEAP_FLOPS = 4
 _SHORTEST_SPLIT = 64
 _USUAL_TRIPS = 16
-_LONGEST_SUM = 1 << 16  # beyond this, partial sums are more accurate and need smaller local arrays
+LONGEST_SUM = 1 << 16  # beyond this, partial sums are more accurate and need smaller local arrays
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,8 @@ def _keeps_apart(store: Store, axis: Var) -> bool:
 
 def choose_split(kernel: Kernel, target: Target, lanes: int) -> tuple[Var, int] | None:
     """A reduced axis to cut into runs, and their length, where the tiles would else be too few or too large."""
-    axis = max(analyse(kernel).splittable, key=lambda axis: axis.size, default=None)
+    axes = (axis for axis in analyse(kernel).splittable if shares_out_all(kernel, axis))
+    axis = max(axes, key=lambda axis: axis.size, default=None)
     if axis is None or axis.size < _SHORTEST_SPLIT or any(store.atomic for store in kernel.stores):
         return None
     along = [axis_op for axis_op in kernel.axis_ops if axis_op.axis == axis]
@@ -132,7 +133,7 @@ def choose_split(kernel: Kernel, target: Target, lanes: int) -> tuple[Var, int] 
         }
         tiles = math.prod(max(1, free.size // runs.get(free, 1)) for free in tileable)
         parts = 1 if workers == 1 or tiles >= (1 if runs else 2) * workers else 2 * workers
-        length = min(_LONGEST_SUM, max(_SHORTEST_RUN, -(-axis.size // parts)))
+        length = min(LONGEST_SUM, max(_SHORTEST_RUN, -(-axis.size // parts)))
     length = _whole_rows(kernel, axis, length, lanes)
     return (axis, length) if length < axis.size else None
 

@@ -24,6 +24,7 @@ from hlo.kernel.analysis.structure import (
     outer_sum,
     own_axes,
     points,
+    shares_out_all,
     work,
 )
 from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Refusal, Sort, Store, reachable
@@ -41,7 +42,6 @@ _RESIDENT_BESIDE_DOT = 256  # the widest accumulator
 _MOST_TILES_IN_TURN = 8  # of a matrix kernel, in a loop that is not its sum
 _MOST_AXIS_OPS = 16
 _MOST_TO_COMPILE = 2500  # axis ops times nodes; Triton's layout passes take seconds beyond that
-_SHORT_LOOP = 16384  # elements
 _RUN = 4096  # elements; the least of its longest reduction that a split gives a CTA
 _OVERLAP = 4  # windows that read one element, from which sharing their loads matters
 _DOT_TILE = 128
@@ -94,7 +94,7 @@ def seconds(kernel: Kernel, target: GpuTarget) -> float:
 
     # A schedule splits only the largest reduction, and gives a CTA at least a tile of that.
     axes = [axis for axis in (outer_sum(main, structure), main.axis) if axis and axis in structure.splittable]
-    splittable = takewhile(lambda axis: not mostly_stores(kernel) and _shares_out_all(kernel, structure, axis), axes)
+    splittable = takewhile(lambda axis: not mostly_stores(kernel) and shares_out_all(kernel, axis), axes)
     split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
 
@@ -115,14 +115,6 @@ def _reads_both_ways(kernel: Kernel, axis: Var) -> bool:
     large = (x for x in kernel.accesses if axis in x.axes and traffic(x) > _CACHED_ROW)
     ways = {(x.buffer, contiguous_run(x, axis) > 1) for x in large if points(x.axes) >= x.buffer.size}
     return len(ways) > len({buffer for buffer, _ in ways})
-
-
-def _shares_out_all(kernel: Kernel, structure: Structure, axis: Var) -> bool:
-    """Whether a split along the axis leaves no other long loop, which every CTA would repeat in full."""
-    later = downstream(kernel, (node for node in kernel.axis_ops if node.axis == axis))
-    spaces = [node.axes | {node.axis} for node in kernel.axis_ops if node not in later]
-    spaces += [store.axes for store in kernel.stores if store not in later]
-    return all(axis in space or points(space.difference(structure.parallel)) <= _SHORT_LOOP for space in spaces)
 
 
 def _reread_bytes(kernel: Kernel, spread: set[Var]) -> int:
@@ -188,7 +180,7 @@ def _with_dots(kernel: Kernel, structure: Structure, dots: Sequence[Dot], memory
     if any(dot in after for dot in dots):
         raise Refusal("one matrix product would feed another")
     wide = [axis for axis in structure.sequential if any(axis in dot.axes for dot in dots)]
-    splittable = [axis for axis in structure.splittable if _shares_out_all(kernel, structure, axis)]
+    splittable = [axis for axis in structure.splittable if shares_out_all(kernel, axis)]
     tiled = own_axes(kernel, max(dots, key=work))
     spread = next((axis for axis in tiled if axis in splittable and axis.size > _RESIDENT_BESIDE_DOT), None)
     if points(axis for axis in wide if axis != spread) > _RESIDENT_BESIDE_DOT:

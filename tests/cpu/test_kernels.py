@@ -43,6 +43,19 @@ def codes(fn, *shapes, threads=4):
     return compiled(hlo.parse(text), threads=threads).program.codes
 
 
+def test_the_runs_of_a_split_sum_do_not_each_repeat_other_work():
+    def loss(x):
+        x -= jax.nn.logsumexp(x, (1, 2), keepdims=True)
+        x -= jax.nn.logsumexp(x, (0, 2), keepdims=True)
+        return jnp.sin(x.reshape(4096, 64, 3, 2).max(3)).mean()
+
+    module = hlo.parse(trace_to_hlo(jax.value_and_grad(loss), jax.ShapeDtypeStruct((4096, 64, 6), jnp.float32)))
+    codes = compiled(module, threads=1).program.codes
+    split = [code.source for code in codes if f"{code.name}_combine" in {other.name for other in codes}]
+    assert any("sin_f32" in source for source in split)
+    assert not any("sin_f32" in source and "cos_f32" in source for source in split)
+
+
 def test_only_large_kernels_use_threads():
     assert [code.grid for size in (1000, 10**6) for code in codes(jnp.tanh, (size,))] == [1, 4]
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from hlo.indexing import Var
 from hlo.kernel.ir import AxisOp, Compute, Constant, Dot, Kernel, Node, Reduce, Store
 
+_SHORT_LOOP = 16384  # elements
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -81,6 +83,14 @@ def downstream(kernel: Kernel, sources: Iterable[Node]) -> set[Node]:
         if not (found.isdisjoint(node.inputs) and sources.isdisjoint(node.inputs)):
             found.add(node)
     return found
+
+
+def shares_out_all(kernel: Kernel, axis: Var) -> bool:
+    """Whether a split along the axis leaves no other long loop, which every run would repeat in full."""
+    later = downstream(kernel, (node for node in kernel.axis_ops if node.axis == axis))
+    spaces = [node.axes | {node.axis} for node in kernel.axis_ops if node not in later]
+    spaces += [store.axes for store in kernel.stores if store not in later]
+    return all(axis in space or points(space.difference(analyse(kernel).parallel)) <= _SHORT_LOOP for space in spaces)
 
 
 def is_simple_along(kernel: Kernel, axis: Var) -> bool:
