@@ -24,7 +24,7 @@ from hlo.passes.simplify.rules.dots import DotOperand, dot_like, dot_operands
 from hlo.passes.target import Target
 from hlo.shape import array
 
-_CHUNK_BYTES = 24 << 20
+_CHUNK_BYTES = 1 << 24
 _SHORTEST_CHUNK = 4
 _LINEAR = frozenset({"slice", "reshape", "transpose", "negate", "add"})
 
