@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import time
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ import hlo
 from hlo.backends.runtime import activity, native
 from hlo.backends.runtime.program import TritonCode
 from hlo.backends.triton.toolchain import build
+from hlo.kernel.loops import reader
+from hlo.kernel.loops.unrolling import Batch
 from hlo.passes.fusion import concatenations, estimator, reasons
 
 X = np.linspace(-1, 1, 96, dtype=np.float32).reshape(8, 12)
@@ -116,6 +118,20 @@ def test_a_terminal_shows_progress_through_the_passes(monkeypatch):
     hlo.backends.compile.compile_in_place(module, "interpreter", observer=lambda *_: shown.wait(20))
     assert "hlo-jit: optimising, 1 passes done" in terminal.getvalue()
     assert terminal.getvalue().endswith("\r\x1b[K")
+
+
+def test_a_loop_of_products_is_given_up_before_all_its_terms_are_written_out(monkeypatch, tmp_path):
+    def power(x):
+        return jax.lax.fori_loop(0, 5, lambda _, y: reduce(lambda y, _: y @ y.T @ y, range(8), y), x)
+
+    sizes, dot = [], Batch.dot
+    monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        Batch, "dot", lambda self, lowering, *rest: sizes.append(lowering.graph.size) or dot(self, lowering, *rest)
+    )
+    monkeypatch.setattr(reader, "_MAX_NODES_MADE", 500)
+    hlo.explain(power, backend="triton-interpreter")(X[:6, :6])
+    assert 400 < max(sizes) <= 500
 
 
 def test_a_c_kernel_with_many_elementary_functions_calls_them():

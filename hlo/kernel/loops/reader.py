@@ -22,6 +22,7 @@ from hlo.routines import is_routine
 from hlo.shape import Shape, ShapeIndex
 
 _MAX_STEPS = 20_000  # of lowering; far more than a kernel that is small enough to keep takes
+_MAX_NODES_MADE = 20_000  # likewise; one step of a product makes a node for each term
 _PLUMBING = frozenset({"get-tuple-element", "parameter", "opt-barrier", "conditional"})
 
 
@@ -127,6 +128,8 @@ class Reader(Driver):
             return lambda _, op, index, guard: self._element(op, (), index, guard)
         if op.opcode == "scatter":
             return self.batch.scatter
+        if op.opcode == "dot" and self.graph.size > _MAX_NODES_MADE:
+            raise Refusal("its matrix products have too many terms to write out")
         usual = super().rule(op)
         return {"reduce": self.batch.reduce, "dot": self.batch.dot, "concatenate": _by_cases}.get(op.opcode, usual)
 

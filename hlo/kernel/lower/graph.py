@@ -61,6 +61,10 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Any] = {}
         self._indirect: dict[tuple[Node, int, int], Indirect] = {}
 
+    @property
+    def size(self) -> int:
+        return len(self._nodes)
+
     def make(self, kind: type[N], *arguments: Any) -> N:
         key = (kind, *arguments)
         node: N | None = self._nodes.get(key)
