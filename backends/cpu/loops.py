@@ -12,6 +12,8 @@ from hlo.backends.cpu.values import Lanes, lane_stride
 from hlo.indexing import Expr, Var
 from hlo.kernel.ir import Buffer, Indirect, Load, Node, Store
 
+_PAGE_BYTES = 4096
+_MISSED_COST = 8  # of a lane whose element is so far from the last that no prefetcher follows
 _TRANSPOSED_COST = 4
 _MOST_TRANSPOSED = 1 << 18  # elements, so that the copy stays in the cache
 _ACROSS_LANES_COST = 20
@@ -96,7 +98,11 @@ def choose_vector(nodes: Sequence[Node], loops: Sequence[Loop], reduced: Var | N
             return cost(node)
         if _lane_stride(node, vector, lanes) in (0, 1):
             return 1
-        return _TRANSPOSED_COST if transposable(node, vector, loops) else 2 * lanes
+        if transposable(node, vector, loops):
+            return _TRANSPOSED_COST
+        is_large = node.buffer.size > _MOST_TRANSPOSED
+        misses = is_large and abs(node.address.stride(vector.variable) or 0) * node.dtype.itemsize >= _PAGE_BYTES // 2
+        return lanes * (_MISSED_COST if misses else 2)
 
     def per_point(vector: Loop | None) -> float:
         if vector is None:  # a sum of single elements waits for each addition
