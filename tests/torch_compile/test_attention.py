@@ -49,6 +49,11 @@ def test_a_gpus_gradient_from_saved_statistics(name, monkeypatch):
     assert_like_eager(*case(name, "cpu", 64, torch.half), tolerance=1e-2, backend="triton-interpreter")
 
 
+def test_a_cpus_gradient_survives_a_saturated_softmax_in_bf16():
+    arguments = [(x.detach()[0] * 5).requires_grad_() for x in heads("cpu", 6, dtype=torch.bfloat16, width=8)]
+    assert_like_eager(F.scaled_dot_product_attention, *arguments, tolerance=2**-5)
+
+
 def test_its_result_has_eagers_strides(device):
     rows_first = torch.randn(6, 2, 4, 8, device=device).permute(1, 2, 0, 3)
     assert_like_eager(lambda x: F.scaled_dot_product_attention(x, x, x), rows_first)

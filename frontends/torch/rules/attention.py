@@ -20,7 +20,7 @@ from hlo.frontends.torch.attention import attention, attention_backward, scale_o
 from hlo.frontends.torch.randomness import threshold_for
 from hlo.frontends.torch.rules.products import dot
 from hlo.frontends.torch.rules.random import random_words
-from hlo.frontends.torch.rules.table import Result, approximately, cast, expanded, math_type, rule, widened
+from hlo.frontends.torch.rules.table import Result, approximately, cast, expanded, is_narrow, math_type, rule, widened
 from hlo.ir import Computation, Instruction, post_order
 from hlo.passes.attention.cost import Proposal
 from hlo.passes.expand.expression import Expr, where
@@ -83,6 +83,7 @@ class _Attention:
     stated_scale: float | None
 
     has_empty_rows: bool = True  # as far as is known
+    stays_wide: bool = False  # scores are not rounded to 16 bits on their way into a product
 
     def __post_init__(self) -> None:
         """Under compilation, transformers builds a mask even where it is known to be causal or to hide nothing."""
@@ -118,11 +119,15 @@ class _Attention:
         return dot(self.out, rows, keys, 2, ([rows.rank - 1], [3]), math_type(rows.dtype))
 
     def along_keys(self, scores: Expr, keys: Expr) -> Expr:
-        return dot(self.out, scores.convert(keys.dtype), keys, 2, ([scores.rank - 1], [2]), scores.dtype)
+        return self._weighted(scores, keys, ([scores.rank - 1], [2]))
 
     def along_rows(self, scores: Expr, rows: Expr) -> Expr:
         summed = range(2, len(self.rows))
-        return dot(self.out, scores.convert(rows.dtype), rows, 2, (summed, summed), scores.dtype)
+        return self._weighted(scores, rows, (summed, summed))
+
+    def _weighted(self, scores: Expr, x: Expr, summed: tuple[Sequence[int], Sequence[int]]) -> Expr:
+        x = widened(x) if self.stays_wide else x
+        return dot(self.out, scores.convert(x.dtype), x, 2, summed, scores.dtype, exact=self.stays_wide)
 
     def scores(self, mask: Expr | None, unit: float = 1.0) -> Expr:
         scores = self.against(self.grouped(self.query), self.key) * (self.scale * unit)
@@ -173,6 +178,7 @@ def _forward(out: Result, *inputs: Any) -> list[Expr]:
 @rule(attention_backward)
 def _backward(out: Result, grad: Expr, result: Expr, shift: Expr, log_total: Expr, *inputs: Any) -> list[Expr | None]:
     op = _Attention(out, *inputs[:-1])
+    op.stays_wide = is_narrow(result.dtype) and not out.on_gpu  # as eager's gradient may be in f32 throughout
     grad = op.grouped(cast(grad, op.query.dtype))
     sizes = math.prod(op.dims), math.prod(op.rows[2:]), op.key.dims[2], op.query.dtype.itemsize
     widths = op.query.dims[3], op.value.dims[3]
@@ -180,8 +186,12 @@ def _backward(out: Result, grad: Expr, result: Expr, shift: Expr, log_total: Exp
         weights = _saved_weights(op, shift.reshape(op.rows), log_total.reshape(op.rows))
     else:
         weights, grad = _recomputed_weights(op), op.zeroed(grad)
-    mean = (widened(grad) * widened(op.grouped(result))).reduce("add", 0, [-1])
-    of_scores = weights * (op.dropped(op.against(grad, op.value)) - op.for_each_key(mean))
+    of_weights = op.dropped(op.against(grad, op.value))
+    if op.stays_wide:  # `result` was rounded
+        mean = (weights * of_weights).reduce("add", 0, [-1])
+    else:
+        mean = (widened(grad) * widened(op.grouped(result))).reduce("add", 0, [-1])
+    of_scores = weights * (of_weights - op.for_each_key(mean))
     return [
         (op.along_keys(of_scores, op.key) * op.scale).reshape(op.query.dims),
         op.along_rows(of_scores, op.grouped(op.query)) * op.scale,

@@ -34,8 +34,16 @@ def _precision(x: Expr, allows_tf32: bool) -> dict[str, Any]:
     return {"operand_precision": ("highest", "highest")} if x.dtype is dtypes.F32 and not allows_tf32 else {}
 
 
-def dot(out: Result, x: Expr, y: Expr, batch: int, summed: tuple[Sequence[int], Sequence[int]], dtype: DType) -> Expr:
-    """The first `batch` dimensions of both are the batch."""
+def dot(
+    out: Result,
+    x: Expr,
+    y: Expr,
+    batch: int,
+    summed: tuple[Sequence[int], Sequence[int]],
+    dtype: DType,
+    exact: bool = False,
+) -> Expr:
+    """The first `batch` dimensions of both are the batch. If it is `exact`, no pass rounds an f32 operand."""
     free = [[size for dim, size in enumerate(z.dims) if dim >= batch and dim not in s] for z, s in zip((x, y), summed)]
     return x.apply(
         "dot",
@@ -45,7 +53,7 @@ def dot(out: Result, x: Expr, y: Expr, batch: int, summed: tuple[Sequence[int], 
         rhs_batch_dims=tuple(range(batch)),
         lhs_contracting_dims=tuple(summed[0]),
         rhs_contracting_dims=tuple(summed[1]),
-        **_precision(x, out.switches.tf32_products or not out.on_gpu),
+        **_precision(x, not exact and (out.switches.tf32_products or not out.on_gpu)),
     )
 
 
