@@ -102,7 +102,7 @@ def test_a_fault_in_the_pipeline_gives_a_wrong_result(name: str) -> None:
     for seed in range(300):
         trial = BoundedTrial.of(generate(Random(seed), size, focus), ["--backend=triton-interpreter"])
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(plan, "check_buffers", lambda assignment: None)  # the results alone must show it
+            patch.setattr(plan, "check_buffers", lambda *_: None)  # the results alone must show it
             plant(patch)
             failure = trial.failure()
         if failure is not None and failure.kind == "mismatch" and trial.failure() is None:
