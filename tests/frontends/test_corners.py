@@ -18,11 +18,6 @@ def with_metadata(x):
         return x + jnp.sin(x)
 
 
-def checked(x):
-    error, value = checkify.checkify(jnp.log, checkify.float_checks)(x)
-    return jax.tree.leaves(error), value
-
-
 def with_checkpoint_policy(x):
     policy = jax.checkpoint_policies.save_only_these_names("kept")
     fn = jax.checkpoint(lambda x: jnp.sin(ad_checkpoint.checkpoint_name(x @ x, "kept")).sum(), policy=policy)
@@ -42,7 +37,6 @@ CORNERS = {
     "tridiagonal_solve": lambda x: lax.linalg.tridiagonal_solve(x[0].at[0].set(0), x[1] + 9, x[2].at[3].set(0), x),
     "odeint": jax.grad(lambda x: ode.odeint(lambda y, t: -y * t, x[0], jnp.arange(2.0), rtol=1e-5, atol=1e-5).sum()),
     "sparse": lambda x: sparse.BCOO.fromdense(jnp.triu(x), nse=10) @ x,
-    "checkify": checked,
     "composite": lax.composite(jnp.tanh, name="my.tanh"),
     "metadata": with_metadata,
     "checkpoint policy": with_checkpoint_policy,
@@ -60,3 +54,13 @@ def test_same_as_jax(name):
     x = noise(4, 4) + 2 * np.eye(4, dtype=np.float32)
     with jax.default_matmul_precision("highest"):
         assert_close(hlo_jit(CORNERS[name])(x), jax.jit(CORNERS[name])(x), tolerance=1e-4)
+
+
+@pytest.mark.parametrize(("x", "culprit"), [(4.0, None), (-1.0, "log"), (0.5, "sqrt")])
+def test_checkify_reports_the_same_error(x, culprit):
+    """Each trace numbers its checks afresh, so an error's code means something only beside its own messages."""
+    checked = checkify.checkify(lambda x: jnp.sqrt(jnp.log(x)), checkify.float_checks)
+    (error, value), (expected_error, expected) = (jit(checked)(np.float32([2, x])) for jit in (hlo_jit, jax.jit))
+    assert error.get() == expected_error.get()
+    assert culprit in error.get() if culprit else error.get() is None
+    assert_close(value, expected)

@@ -191,5 +191,5 @@ def test_unedited_scripts(library):
     process = python("-m", "hlo", "--summary", "--no-fallback", script, **exact)
     output, errors = process.communicate(timeout=400)
     assert process.returncode == 0, errors
-    assert ("_body_fn" if library == "numpyro" else "train_step") in errors.partition("hlo-jit compiled")[2]
+    assert ("/numpyro/" if library == "numpyro" else "train_step") in errors.partition("hlo-jit compiled")[2]
     np.testing.assert_allclose(ast.literal_eval(output), expected, rtol=1e-4)

@@ -80,7 +80,9 @@ def test_every_kind_of_dimension(backend):
         (whole_numbers(*x), whole_numbers(*y), random.integers(0, x[ragged] // 2, sizes, np.int32))
         for _, ragged, _, x, y, sizes in GENERAL
     ]
-    assert_same(hlo.compile(trace_to_hlo(fn, cases), backend)(*jax.tree.leaves(cases)), jax.jit(fn)(cases))
+    with jax.default_device(jax.devices("cpu")[0]):  # on a GPU, `jax.jit` fails to compile this function
+        expected = jax.jit(fn)(cases)
+    assert_same(hlo.compile(trace_to_hlo(fn, cases), backend)(*jax.tree.leaves(cases)), expected)
 
 
 def test_no_array_has_a_copy_for_each_group():
