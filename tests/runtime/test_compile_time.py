@@ -47,13 +47,14 @@ def test_an_edit_rebuilds_only_the_kernel_that_it_changes(tmp_path, monkeypatch)
 
 def test_the_logger_and_explain_say_where_the_time_went(tmp_path, monkeypatch, caplog):
     rate = time.time() % 1  # so that no cache has it
+    x = jax.device_put(X, jax.devices("cpu")[0])  # from a GPU, C kernels are a callback and are built on the first call
     with caplog.at_level(logging.INFO, "hlo"):
-        hlo.hlo_jit(three_kernels(rate), backend="cpu")(X)
+        hlo.hlo_jit(three_kernels(rate), backend="cpu")(x)
     (message,) = (record.getMessage() for record in caplog.records if record.getMessage().startswith("compiling"))
     assert re.search(r"took [\d.]+ s: .*building kernels [\d.]+.*; slowest kernels: \w+_kernel", message)
 
     began = time.perf_counter()
-    report = hlo.explain(three_kernels(rate / 3), backend="cpu", profile=True)(X)
+    report = hlo.explain(three_kernels(rate / 3), backend="cpu", profile=True)(x)
     assert {"parsing", "priority-fusion", "generating kernels", "building kernels"} <= set(report.compile_seconds)
     assert 0 < sum(report.compile_seconds.values()) < time.perf_counter() - began
     assert report.build_seconds
