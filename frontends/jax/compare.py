@@ -21,6 +21,8 @@ from hlo.frontends.settings import Settings
 _EFFECTFUL = ("debug_print", "debug_callback", "io_callback", "buffer_callback", "ffi_call")
 _SECONDS = 0.2  # of timed calls for each side
 _FEWEST_CALLS, _MOST_CALLS = 3, 100
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+_NOISE_SPREAD = 4  # how much larger one sample of rounding noise may be than another
 
 
 class _HasEffectError(Exception):
@@ -46,10 +48,40 @@ def _compare(jaxpr: Any, settings: Settings, options: dict[str, Any], arrays: Se
 
     ours, theirs, donated = Jitted(function, settings, options), jax.jit(function, **options), options["donate_argnums"]
     expected, actual = (_outcome(fn, _fresh(arrays, donated)) for fn in (theirs, ours))
-    difference = find_difference(actual, expected, tolerance_for(ours.lower(*arrays).survey().parts))
+    tolerance = tolerance_for(ours.lower(*arrays).survey().parts)
+    difference = find_difference(actual, expected, tolerance)
+    if difference and jax.process_count() == 1:  # other processes might not make this call
+        nudged = _outcome(theirs, _fresh([_nudged(array) for array in arrays], donated))
+        difference = _difference_beyond_noise(actual, expected, nudged, tolerance)
+        del nudged
     del expected, actual
     before, after = _time([theirs, ours], arrays, donated)
     return seconds_text(before), seconds_text(after), f"{before / after:.2f}", difference or "agree"
+
+
+def _is_float(array: Any) -> bool:
+    return not isinstance(array, jax.Ref) and str(getattr(array, "dtype", None)) in _FLOATS
+
+
+def _nudged(array: Any) -> Any:
+    """With each float one step nearer to zero."""
+    return jnp.nextafter(array, jnp.zeros_like(array)) if _is_float(array) else array
+
+
+def _difference_beyond_noise(actual: list[Any], expected: list[Any], nudged: list[Any], tolerance: float) -> str:
+    """Sets aside results that are all rounding noise, such as the gradient of a bias before a normalisation.
+
+    Such a result is no larger, on either side, than what the last bit of the arguments changes in it under `jax.jit`.
+    """
+    kept, noisy = list(actual), []
+    for number, (ours, theirs, moved) in enumerate(zip(actual, expected, nudged, strict=True)):
+        if _is_float(theirs) and find_difference(ours, theirs, tolerance):
+            size = jnp.maximum(abs(ours), abs(theirs)).max()
+            if size <= _NOISE_SPREAD * abs(moved - theirs).max() < jnp.inf:
+                kept[number] = theirs
+                noisy.append(f"result[{number}]")
+    verdict = f"agree, apart from {', '.join(noisy)}: only rounding noise, under jax.jit too"
+    return find_difference(kept, expected, tolerance) or verdict
 
 
 def _outcome(fn: Callable[..., list[Any]], arguments: Sequence[Any]) -> list[Any]:

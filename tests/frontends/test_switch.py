@@ -153,6 +153,18 @@ def test_compare_finds_a_wrong_result(monkeypatch):
     assert "differs in 16 of 16" in rows(installation)["<lambda>"]
 
 
+@pytest.mark.parametrize(("sine", "verdict"), [(" sine(", "agree, apart from result[0]"), (" cosine(", "[1] differs")])
+def test_compare_tells_rounding_noise_from_a_small_wrong_result(sine, verdict, monkeypatch):
+    compile_text = primitive.compile_text
+    monkeypatch.setattr(
+        primitive, "compile_text", lambda text, *args: compile_text(text.replace(" sine(", sine), *args)
+    )
+    x = np.random.default_rng(0).standard_normal((300, 64), np.float32)
+    with hlo.install(compare=True) as installation:
+        jax.jit(lambda x: ((x - x.mean(0)).sum(0), jnp.sin(x) * 1e-12))(x)
+    assert verdict in rows(installation)["<lambda>"]
+
+
 PROGRAM = """
 import os, sys
 os.environ["JAX_ENABLE_X64"] = "1"
