@@ -108,7 +108,11 @@ def test_a_checkpoint_offloads_what_its_policy_says(scanned):
     gradient, arguments = offloading_gradient(scanned)
     ours, theirs = (jit(gradient).lower(*arguments).compile() for jit in (hlo_jit, jax.jit))
     assert_close(ours(*arguments), theirs(*arguments), 1e-3)
-    assert ours._compiled.memory_analysis().host_temp_size_in_bytes >= 3 * arguments[1].nbytes
+    # XLA schedules the copies, and without a loop it lets later layers reuse the host's memory, as for `jax.jit`.
+    on_host = [each.memory_analysis().host_temp_size_in_bytes for each in (ours._compiled, theirs)]
+    assert on_host[0] >= on_host[1] >= (4 if scanned else 2) * arguments[1].nbytes
+    if not scanned:
+        assert ours._compiled.as_text().count("S(5)} copy-done(") == 4  # memory space 5 is the host's
     assert " sine(" not in ours._compiled.as_text()
 
 
