@@ -48,9 +48,19 @@ def following(loop: Instruction, slot: int) -> Instruction:
 
 
 def updates_in_memory(loop: Instruction, slot: int) -> Changes:
-    """The changes to an array that is too large for registers and that each trip changes only in part."""
-    changes = changes_of(loop, slot) or ()
-    return changes if loop.shape.elements[slot].size > _MAX_SELECTED * touched(changes) else ()
+    """The changes to an array that each trip changes only in part, if it is too large for registers or never read."""
+    changes, size = changes_of(loop, slot) or (), loop.shape.elements[slot].size
+    places = 1 if size > MAX_UNROLLED and _is_only_written(loop, slot) else _MAX_SELECTED
+    return changes if size > places * touched(changes) else ()
+
+
+def _is_only_written(loop: Instruction, slot: int) -> bool:
+    """As the stacked results of a `scan` are."""
+    update, (tested,) = following(loop, slot), loop.attributes["condition"].parameters
+    if update.opcode != "dynamic-update-slice" or not reads_slot(loop, update.operands[0], slot):
+        return False
+    is_tested = any(user.attributes.get("index", slot) == slot for user in tested.users)
+    return len(update.operands[0].users) == len(update.users) == 1 and not is_tested
 
 
 def updated_operands(fusion: Instruction, loop: Instruction) -> dict[int, int]:
