@@ -131,7 +131,7 @@ def test_qr(backend, dtype, rows, columns):
     [*cases("cpu", (F32, 21, 20), (C64, 5, 7)), *cases("triton", (F32, 21, 20), (C128, 150, 130), marks=GPU)],
 )
 def test_reflectors_are_applied(backend, dtype, rows, columns):
-    raw, scales = jnp.linalg.qr(hard_matrices(dtype, rows, columns), "raw")
+    raw, scales = np.linalg.qr(hard_matrices(dtype, rows, columns), "raw")  # on a GPU, JAX's overflows
     c = normal(dtype, len(raw), rows, rows).astype(dtype)
 
     def apply(a, scales, c):
@@ -158,8 +158,6 @@ def test_eigh(backend, dtype, rows, columns):
 @everywhere
 def test_svd(backend, dtype, rows, columns):
     a, rank = hard_matrices(dtype, rows, columns), min(rows, columns)
-    if backend == "triton" and (rows > 64 or a.dtype.kind == "c"):
-        a = np.delete(a, (1, 2), 0)  # cuSOLVER's Jacobi method does not scale, for `jax.jit` either
     u, values, vh = run(backend, lambda a: jnp.linalg.svd(a, full_matrices=rows % 2 == 1), a)
     expected = np.linalg.svd(a.astype(C128), compute_uv=False)
     assert_small(values - expected, expected, dtype)

@@ -123,6 +123,8 @@ HOUSEHOLDER_PRODUCT = """\
 
 # In each step of a Jacobi sweep, column j is paired with (step - j) mod n. So each pair meets once.
 # Rotations use the tangent of half the angle, as a cosine that rounds to 1 would let the vectors grow.
+# Every thread must get the same bits from a sum, as between equal columns the last bit decides the angle. A plain
+# product would be fused into the sum's first addition, where each thread would leave a different term unrounded.
 JACOBI_HELPERS = """\
 @triton.jit
 def partner_of(j, step):
@@ -132,6 +134,11 @@ def partner_of(j, step):
 @triton.jit
 def take(x, index, axis: tl.constexpr):
     return tl.gather(x, tl.broadcast_to(index, x.shape), axis)
+
+
+@triton.jit
+def column_products(x, y):
+    return tl.sum(tl.fma(x, y, tl.zeros_like(x)), 1, keep_dims=True)
 
 
 @triton.jit
@@ -204,7 +211,7 @@ ORTHOGONALIZE = """\
         for step in range($columns):
             beside = partner_of(column, step)
             others = take(a, beside, 2)
-            own, coupling = tl.sum(a * a, 1, keep_dims=True), tl.sum(a * others, 1, keep_dims=True)
+            own, coupling = column_products(a, a), column_products(a, others)
             coupling = tl.where(column < beside, coupling, tl.where(column > beside, take(coupling, beside, 2), 0))
             other = take(own, beside, 2)
             is_skew |= (tl.abs(coupling) > tl.sqrt(own) * tl.sqrt(other) * $tolerance + $epsilon**3).to(tl.int32)
@@ -212,7 +219,7 @@ ORTHOGONALIZE = """\
             a = rotated(a, others, half, sine)
             v = rotated(v, take(v, beside, 2), half, sine)  # V
         sweeps = tl.where(tl.max(is_skew) > 0, sweeps + 1, $most_sweeps)
-    norms = $root(tl.sum(a * a, 1, keep_dims=True))
+    norms = $root(column_products(a, a))
     place = sorted_places(-norms, column)
     norms = tl.where(is_finite, norms * unit, float("nan"))
     tl.store(values + item * $columns + place, norms, is_item & (column < $columns))

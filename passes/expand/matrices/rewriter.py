@@ -11,6 +11,7 @@ from hlo.passes.expand.expression import Expr, make_tuple, one_or_tuple, where
 from hlo.passes.expand.linear_algebra import at_least_f32, conjugate, real_part, solve_unrolled
 from hlo.passes.expand.matrices import calls, rolled, unrolled
 from hlo.passes.expand.matrices.methods import Method, choose, fft_library
+from hlo.passes.expand.matrices.safeguards import GpuLibrary
 from hlo.passes.expand.matrices.scalars import nan_where, times
 from hlo.passes.expand.rewriting import expand
 from hlo.passes.options import Options
@@ -18,9 +19,10 @@ from hlo.passes.simplify.match import as_broadcast, iota_dimension, is_positive_
 from hlo.passes.target import Target
 from hlo.routines import reads_lower_triangle
 
-_ON_CHIP, _LIBRARY = calls.OnChip(), calls.Library()
+_ON_CHIP, _LIBRARY, _GPU_LIBRARY = calls.OnChip(), calls.Library(), GpuLibrary()
 _LARGEST_JACOBI_SVD = 1024  # of cuSOLVER's; beyond this its QR iteration is faster
 _LARGEST_BATCHED_SVD = 32  # cuSOLVER's batched routine takes no more, and gives only full factors
+_WIDER = {dtypes.F32: dtypes.F64, dtypes.C64: dtypes.C128}
 
 
 def rewrite_linear_algebra(module: Module, options: Options) -> bool:
@@ -48,6 +50,7 @@ def expand_factorizations(module: Module) -> bool:
 class _Rewriter:
     def __init__(self, target: Target | None) -> None:
         self._target = target
+        self._library = _LIBRARY if target and "lapack" in target.libraries else _GPU_LIBRARY
         self._lower_triangles: dict[Instruction, Expr] = {}
 
     def _method(self, problem: str, a: Expr) -> Method:
@@ -118,8 +121,8 @@ class _Rewriter:
 
     def _solver(self, problem: str, a: Expr) -> "calls.OnChip":
         """All four have the same functions."""
-        solvers = {Method.UNROLLED: unrolled, Method.ON_CHIP: _ON_CHIP, Method.LIBRARY: _LIBRARY, Method.ROLLED: rolled}
-        return solvers[self._method(problem, a)]  # type: ignore[return-value]
+        solvers = {Method.UNROLLED: unrolled, Method.ON_CHIP: _ON_CHIP, Method.ROLLED: rolled}
+        return solvers.get(self._method(problem, a), self._library)  # type: ignore[return-value]
 
     def _householder_product(self, a: Expr, scales: Expr) -> Expr:
         if not scales.dims[-1]:
@@ -136,7 +139,7 @@ class _Rewriter:
     def _svd(self, a: Expr, kind: str) -> Sequence[Expr]:
         rows, columns = a.dims[-2:]
         is_library = self._method("svd", a) is Method.LIBRARY
-        if is_library and self._target and "lapack" in self._target.libraries:
+        if is_library and self._library is _LIBRARY:
             return _LIBRARY.svd(a, kind, by_jacobi=False)
         if rows < columns:
             values, *vectors = self._svd(a.swap(-1, -2), kind)
@@ -144,9 +147,14 @@ class _Rewriter:
         if not is_library:
             return self._jacobi_svd(a, kind)
         if kind == "thin" and rows <= _LARGEST_BATCHED_SVD and math.prod(a.dims[:-2]) > 1:
-            values, u, vh = _LIBRARY.svd(a, "full", by_jacobi=True)
+            values, u, vh = _GPU_LIBRARY.svd(a, "full", by_jacobi=True)
             return values, u.slice(-1, 0, columns), vh
-        return _LIBRARY.svd(a, kind, by_jacobi=rows <= _LARGEST_JACOBI_SVD)
+        if rows <= _LARGEST_BATCHED_SVD:
+            return _GPU_LIBRARY.svd(a, kind, by_jacobi=True)
+        # On more rows, cuSOLVER's rotations lose hundreds of ε. So they serve only where there is a wider type.
+        if rows <= _LARGEST_JACOBI_SVD and a.dtype in _WIDER:
+            return _LIBRARY.svd(a.convert(_WIDER[a.dtype]), kind, by_jacobi=True)
+        return _GPU_LIBRARY.svd(a, kind, by_jacobi=False)
 
     def _jacobi_svd(self, a: Expr, kind: str) -> Sequence[Expr]:
         """Rotations V make the columns of A V orthogonal. Their QR factorisation gives U even where they vanish."""
