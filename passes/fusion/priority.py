@@ -142,9 +142,16 @@ class _Queue:
         elif gain > self.slight:
             rank = _WORTHY, -gain
         else:
-            rank = _SLIGHT, _size(move if len(move) == 2 else (*self.groups.consumers(*move), *move), move)
+            rank = _SLIGHT, _size(move if len(move) == 2 else self._around(*move), move)
         self.queued.add(move)
         heapq.heappush(self.heap, (rank, next(self.counter), hoped, move))
+
+    def _around(self, producer: Group) -> _Move:
+        """Its consumers and itself. An epilogue counts its product too, so as to join that before it is copied."""
+        consumers = self.groups.consumers(producer)
+        sources = self.groups.producers(producer) if len(consumers) > 1 else ()
+        products = (group for group in sources if group.products and len(self.groups.consumers(group)) == 1)
+        return (*products, *consumers, producer)
 
     def _offer_around(self, group: Group) -> None:
         if not group.fusible:
