@@ -51,7 +51,7 @@ class CostModel(NamedTuple):
     """Each function raises `Refusal` for a kernel that the back end would not run well."""
 
     kernel_seconds: Callable[[Kernel, Target], float]
-    trip_cycles: Callable[[LoopKernel, Target], float]  # of a loop kernel; it only ranks the forms of one loop
+    trip_seconds: Callable[[LoopKernel, Target], float]  # of the outermost loop in a loop kernel
 
 
 def _memory_seconds(kernel: Kernel, target: Target) -> float:

@@ -70,10 +70,12 @@ def _ops(node: Node) -> float:
     return 0
 
 
-def trip_cycles(kernel: LoopKernel, target: Target) -> float:
-    if kernel.cooperates or len(kernel.nodes) > _MOST_LOOP_NODES:
-        raise Refusal("a trip has so much to do that it is faster as separate kernels")
-    return len(kernel.nodes)
+def trip_seconds(kernel: LoopKernel, target: Target) -> float:
+    if kernel.cooperates:
+        raise Refusal("its items are not independent")
+    if len(kernel.nodes) > _MOST_LOOP_NODES:
+        raise Refusal("its body is too large")
+    return kernel.ops_in_a_trip * (kernel.items.size if kernel.items else 1) / target.ops_per_second
 
 
-MODEL = CostModel(seconds, trip_cycles)
+MODEL = CostModel(seconds, trip_seconds)

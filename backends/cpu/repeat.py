@@ -8,7 +8,7 @@ from hlo.backends.cpu.elementwise import vector_type
 from hlo.backends.cpu.frame import Frame
 from hlo.backends.cpu.loops import vector_trips
 from hlo.backends.cpu.values import Values
-from hlo.kernel.ir import Reduce, Store
+from hlo.kernel.ir import Node, Reduce, Store
 from hlo.kernel.loops.ir import Final, LoopKernel, Statement, Trips, statements
 from hlo.kernel.lower.arithmetic import as_function
 
@@ -42,6 +42,7 @@ def _write(values: Values, block: Sequence[Statement]) -> None:
         elif isinstance(statement, Reduce):
             values.names[statement] = _over_items(values, statement)
         else:
+            assert isinstance(statement, Node), "only a tiled kernel loops over an axis"
             values.compute([statement])
 
 

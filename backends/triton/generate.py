@@ -12,7 +12,8 @@ from hlo.backends.runtime.program import FusionCode
 from hlo.backends.triton.emit import loops
 from hlo.backends.triton.emit.launches import Part, alone, together
 from hlo.backends.triton.schedule import plain, ranking
-from hlo.backends.triton.schedule.plan import Plan, Stage
+from hlo.backends.triton.schedule.loops import schedules as loop_schedules
+from hlo.backends.triton.schedule.plan import Plan, Schedule, Stage
 from hlo.backends.triton.targets import gpu_of
 from hlo.ir import Instruction
 from hlo.kernel.analysis.accesses import traffic
@@ -41,7 +42,7 @@ def _codes(fusion: Instruction, options: Options) -> Iterable[FusionCode]:
     if isinstance(lowered, kinds.Pack):
         return _packed(lowered, name, options)
     if isinstance(lowered, LoopKernel):
-        return [_loop(lowered, name, options)]
+        return (_loop(lowered, each, name, options) for each in loop_schedules(lowered, gpu_of(options)))
     return (_code_of(plan, name, options) for plan in _plans(lowered, options))
 
 
@@ -60,9 +61,8 @@ def _code_of(plan: Plan, name: str, options: Options) -> FusionCode:
     return FusionCode(tuple(calls), plan.scratch_bytes)
 
 
-def _loop(kernel: LoopKernel, name: str, options: Options) -> FusionCode:
-    stage = Stage(kernel.flat, loops.schedule_of(kernel, gpu_of(options)))
-    calls = [alone(stage, name, options, partial(loops.emit, kernel))]
+def _loop(kernel: LoopKernel, schedule: Schedule, name: str, options: Options) -> FusionCode:
+    calls = [alone(Stage(kernel.flat, schedule), name, options, partial(loops.emit, kernel))]
     for total in kernel.sums:
         calls += _code_of(next(plain.plans(total, gpu_of(options), packed=True)), f"{name}_sum", options).calls
     return FusionCode(tuple(calls), kernel.scratch_bytes)

@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-from hlo.kernel.ir import Constant, Node, Reduce, Refusal
+from hlo.backends.triton.schedule import loops
+from hlo.backends.triton.schedule.plan import ceil_power
+from hlo.backends.triton.targets import as_gpu
+from hlo.kernel.ir import Reduce, Refusal
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.passes.target import Target
 
 _MAX_NODES = 4000  # which Triton takes five seconds to compile
-_MAX_COOPERATING_ITEMS = 8192
-_MAX_COOPERATING_NODES, _MAX_COOPERATING_REGISTERS = 2000, 256  # a thread may then have several items
-_TRIP_CYCLES = 1200  # of the least that a loop of kernels takes, as does a heat equation on 8,192 points
 _MAX_REGISTERS = 320  # a kernel that spills much takes half a minute to compile
+_MAX_WIDE_NODES, _MAX_WIDE_REGISTERS = 2000, 256  # where a thread may have several elements of each value
 _THREADS = 512  # of a CTA whose items cooperate
 _LANES = 128
-_REDUCTION_CYCLES = 150
-_RELOAD_CYCLES = 500
+_COOPERATING_OP_CYCLES = 3  # with its share of the addresses
+_REDUCTION_CYCLES = 450
+_RELOAD_CYCLES = 1500
 
 
-def trip_cycles(kernel: LoopKernel, target: Target) -> float:
-    """Raises `Refusal` for a loop that is faster as separate kernels."""
-    fits = not kernel.cooperates or (kernel.items is not None and kernel.items.size <= _MAX_COOPERATING_ITEMS)
-    most = (_MAX_COOPERATING_NODES, _MAX_COOPERATING_REGISTERS) if kernel.cooperates else (_MAX_NODES, _MAX_REGISTERS)
-    is_small = len(kernel.nodes) <= most[0] and _registers(kernel) <= most[1]
-    # As separate kernels, each reduction, each test of the data and each inner loop would take launches of its own.
-    pauses = sum(isinstance(node, Reduce) for node in kernel.nodes) + len(kernel.loops) + bool(kernel.loop.proceed)
-    cycles = _cycles(kernel)
-    if not (fits and is_small) or (kernel.cooperates and cycles > _TRIP_CYCLES * pauses):
-        raise Refusal("a trip has so much to do that it is faster as separate kernels")
-    return cycles
-
-
-def _inside(kernel: LoopKernel) -> set[Node]:
-    trips = {loop.axis for loop in kernel.loops}
-    return {node for node in kernel.nodes if not trips.isdisjoint(node.axes)}
+def trip_seconds(kernel: LoopKernel, target: Target) -> float:
+    is_wide = kernel.cooperates or kernel.tiled
+    if len(kernel.nodes) > (_MAX_WIDE_NODES if is_wide else _MAX_NODES):
+        raise Refusal("its body is too large")
+    if kernel.tiled:
+        if not (choices := loops.tiled_choices(kernel, as_gpu(target))):
+            raise Refusal("its state and its weights do not fit on one multiprocessor")
+        return choices[0].trip_seconds
+    if _registers(kernel) > (_MAX_WIDE_REGISTERS if is_wide else _MAX_REGISTERS):
+        raise Refusal("its state is too large for registers")
+    items = kernel.items.size if kernel.items else 1
+    if kernel.cooperates:
+        return _cooperating_cycles(kernel, items) * loops.CYCLE_SECONDS
+    return kernel.ops_in_a_trip * max(loops.CYCLE_SECONDS, items / target.ops_per_second)
 
 
 def _registers(kernel: LoopKernel) -> int:
     """How many values a thread holds for the whole loop: the state, and what is worked out before it."""
-    inside = _inside(kernel)
-    hoisted = {x for node in inside for x in node.inputs if x not in inside and not isinstance(x, Constant)}
     each = -(-kernel.items.size // _THREADS) if kernel.items and kernel.cooperates else 1
-    return sum(each if kernel.items in node.axes else 1 for node in (*hoisted, *kernel.loop.carried))
+    return sum(each if kernel.items in node.axes else 1 for node in (*kernel.hoisted, *kernel.loop.carried))
 
 
-def _cycles(kernel: LoopKernel) -> int:
-    """Roughly what one trip takes on one multiprocessor."""
-    inside = _inside(kernel)
-    if not kernel.cooperates or kernel.items is None:
-        return len(inside)
-    work = sum(-(-kernel.items.size // _LANES) if kernel.items in node.axes else 1 for node in inside)
-    return work + _REDUCTION_CYCLES * sum(isinstance(node, Reduce) for node in inside) + _RELOAD_CYCLES * kernel.reloads
+def _cooperating_cycles(kernel: LoopKernel, items: int) -> int:
+    """All the items are on one multiprocessor."""
+    cycles = _RELOAD_CYCLES * kernel.reloads
+    for node, times in kernel.inside.items():
+        each = _COOPERATING_OP_CYCLES * (max(ceil_power(items) // _LANES, 1) if kernel.items in node.axes else 1)
+        cycles += times * (each + _REDUCTION_CYCLES * isinstance(node, Reduce))
+    return cycles

@@ -1,9 +1,11 @@
-"""Loop fusion: a whole `while` becomes one kernel, where its state fits in registers."""
+"""Loop fusion: a whole `while` becomes one kernel, where its state fits in registers and that is faster."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
 
 from hlo import marks
 from hlo.builder import Builder
@@ -14,6 +16,7 @@ from hlo.kernel.loops.changes import changes_of, touched
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.loops.lower import lower_loop
 from hlo.kernel.loops.state import batch_candidates, following, loop_in, reads_slot, updates_in_memory
+from hlo.passes.loops.cost import separate_seconds
 from hlo.passes.loops.trip_count import induction_variable
 from hlo.passes.options import Options
 from hlo.passes.simplify.match import splat_value
@@ -57,25 +60,36 @@ def _cheapest(fusion: Instruction, options: Options) -> LoopKernel:
             counters[loop] = found
     # Under `vmap` the test and the body each work out which items go on, and must agree to the bit.
     is_mapped = any(loop.attributes["condition"].root.opcode == "reduce" for loop in loops)
-    kernels, reason = [], "its state is too large for registers"
-    exact = options.strict or is_mapped
-    for batch, prefer_registers in itertools.product(batch_candidates(outermost), (False, True)):
+    lower = partial(lower_loop, fusion, counters=counters, strict=options.strict, exact=options.strict or is_mapped)
+    seconds: dict[LoopKernel, float] = {}
+    reason = "its state is too large for registers"
+    for batch, prefer_registers in itertools.product(batch_candidates(outermost, tiled=False), (False, True)):
         try:
-            kernel = lower_loop(
-                fusion, batch, counters, strict=options.strict, exact=exact, prefer_registers=prefer_registers
-            )
+            kernel = lower(batch, prefer_registers=prefer_registers)
         except Refusal as refusal:
             reason = reason if prefer_registers else str(refusal)
             continue
         try:
-            kernels.append((options.cost.trip_cycles(kernel, options.target), kernel))
+            seconds[kernel] = options.cost.trip_seconds(kernel, options.target)
         except Refusal as refusal:
             reason = str(refusal)
         if not kernel.cooperates:
             break  # the others have fewer items, each with more to do
-    if not kernels:
+    if options.target.has_matrix_units and all(kernel.cooperates for kernel in seconds) and _has_sums(loops):
+        for batch in batch_candidates(outermost, tiled=True):
+            with suppress(Refusal):
+                kernel = lower(batch, tiled=True)
+                seconds[kernel] = options.cost.trip_seconds(kernel, options.target)
+    if not seconds:
         raise Refusal(reason)
-    return min(kernels, key=lambda pair: pair[0])[1]
+    if min(seconds.values()) > separate_seconds(outermost, options.target):
+        raise Refusal("a trip has so much to do that it is faster as separate kernels")
+    return min(seconds, key=seconds.__getitem__)
+
+
+def _has_sums(loops: list[Instruction]) -> bool:
+    """Without any, tiles would gain nothing on an item for each element."""
+    return any(op.opcode in ("dot", "reduce") for loop in loops for body in loop.callees() for op in body.instructions)
 
 
 def _nest(outermost: Instruction) -> list[Instruction]:

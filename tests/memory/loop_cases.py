@@ -235,7 +235,7 @@ def matrix_state_is_unrolled(n):
 
         return lax.scan(cell, (h, h), xs)
 
-    return Case(fn, (normal(2, 80), normal(80, 80) / 20, normal(35, 2, 80)), in_kernel=False)
+    return Case(fn, (normal(2, 260), normal(260, 260) / 40, normal(35, 2, 260)), in_kernel=False)
 
 
 @case
@@ -244,4 +244,4 @@ def large_items_stop_by_themselves(n):
         return lax.while_loop(lambda x: jnp.sum(x * x) > 1, lambda x: jnp.dot(x, w, precision="highest"), x)
 
     scales = np.float32([[1], [0.01], [30]])
-    return Case(jax.vmap(shrink, (0, None)), (normal(3, 80) * scales, normal(80, 80) / 40), in_kernel=False)
+    return Case(jax.vmap(shrink, (0, None)), (normal(3, 260) * scales, normal(260, 260) / 80), in_kernel=False)

@@ -30,6 +30,7 @@ from hlo.kernel.ir import (
     Store,
     reachable,
 )
+from hlo.kernel.loops.ir import Moved, Reload
 
 _SMALL_TILE_PER_WARP = 256  # elements; fitted to lstm_scan
 
@@ -64,6 +65,19 @@ def _condition(writer: Writer, node: Condition) -> Value:
     return writer.holds([writer.here(node.expr)]) or Value(writer.assign(elementwise.literal(True, PRED)))
 
 
+def _moved(writer: Writer, node: Moved) -> Value:
+    source = writer.values[node.source]
+    if node.is_free:
+        names = {old: new for old, position in zip(node.old, node.positions) for new in position.variables}
+        return Value(source.text, tuple(names.get(axis, axis) for axis in source.axes))
+    (old,), (position,), axes = node.old, node.positions, writer.tile_axes(node.axes)
+    places = writer.index(writer.here(position))
+    new = next(axis for axis in places.axes if axis not in writer.schedule.grid)
+    places = writer.combine(f"tl.minimum(tl.maximum({{}}, 0), {old.size - 1})", places)
+    tile = writer.broadcast(source, tuple(old if axis == new else axis for axis in axes))
+    return Value(writer.assign(f"tl.gather({tile}, {writer.broadcast(places, axes)}, {axes.index(new)})"), axes)
+
+
 # How each kind of node gets its value.
 EMITTERS: dict[type[Node], Callable[[Writer, Any], Value]] = {
     Constant: lambda writer, node: Value(writer.assign(elementwise.constant(node), "c")),
@@ -71,6 +85,8 @@ EMITTERS: dict[type[Node], Callable[[Writer, Any], Value]] = {
     Condition: _condition,
     Compute: _compute,
     Load: access.load,
+    Reload: access.load,
+    Moved: _moved,
     Reduce: reductions.reduce,
     Dot: reductions.dot,
     Scan: ordered.scan,

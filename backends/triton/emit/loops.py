@@ -1,4 +1,4 @@
-"""Writes a loop kernel in Triton: a lane for each item, and a variable for each scalar of the state."""
+"""Writes a loop kernel in Triton: a lane for each item, and a variable for each scalar or tile of the state."""
 
 from __future__ import annotations
 
@@ -6,49 +6,39 @@ from collections.abc import Sequence
 
 from hlo.backends.triton.emit import access
 from hlo.backends.triton.emit.elementwise import literal
-from hlo.backends.triton.emit.kernel import EMITTERS
+from hlo.backends.triton.emit.kernel import statements as write
+from hlo.backends.triton.emit.reductions import dot_side
 from hlo.backends.triton.emit.trips import cursor
 from hlo.backends.triton.emit.writer import Cursor, Helpers, Value, Writer
-from hlo.backends.triton.schedule.plan import Schedule, ceil_power
+from hlo.backends.triton.schedule.plan import Schedule
 from hlo.dtypes import PRED
-from hlo.indexing import Expr, Var
-from hlo.kernel.ir import Kernel, Load, Node, Store
+from hlo.indexing import ZERO, Expr, Var
+from hlo.kernel.analysis.nest import Loop
+from hlo.kernel.ir import Kernel, Load, Node, Store, reachable
 from hlo.kernel.loops.ir import Carried, Final, LoopKernel, Reload, Statement, Trips, statements
-from hlo.passes.target import Target
 
-_WARP = 32
-_MAX_WARPS = 16
 _UNROLLED_NODES = 400  # trips are unrolled up to this size, so that their loads wait for memory together
 _MAX_UNROLL = 16
 
 
-def schedule_of(kernel: LoopKernel, target: Target) -> Schedule:
-    """A trip waits on the one before it, so independent items are spread over as many warps as possible."""
-    items = kernel.items
-    if items is None:
-        return Schedule({}, (), num_warps=1)
-    if kernel.cooperates:
-        block = ceil_power(items.size)
-        return Schedule({items: block}, (items,), num_warps=min(max(block // _WARP, 1), _MAX_WARPS))
-    # Where items finish at different times, a CTA lasts as long as its slowest.
-    is_even = all(loop.proceed is None for loop in kernel.loops)
-    warps = 4 if is_even and items.size >= 16 * _WARP * target.units else 1
-    return Schedule({items: min(warps * _WARP, ceil_power(items.size))}, (items,), num_warps=warps)
-
-
 def emit(kernel: LoopKernel, flat: Kernel, schedule: Schedule, helpers: Helpers) -> Writer:
     writer = Writer(flat, schedule, helpers)
-    for axis, lane in writer.lanes.items():
+    for lane in writer.lanes.values():
         writer.line(f"{lane} = tl.arange(0, {lane.size})")
-        writer.cursors[axis] = cursor(writer, axis, Var("cta", 0, schedule.ctas - 1).expr)
+    for axis in flat.axes:
+        if axis not in kernel.looped:
+            block = Var("cta", 0, schedule.ctas - 1).expr if axis == kernel.items else ZERO
+            writer.cursors[axis] = cursor(writer, axis, block)
     _Emitter(writer, kernel).block(statements(kernel))
     return writer
 
 
 class _Emitter:
     def __init__(self, writer: Writer, kernel: LoopKernel) -> None:
-        self.writer = writer
-        self.is_ordered = kernel.reloads or kernel.cooperates  # whether one thread's store matters to another
+        self.writer, self.kernel = writer, kernel
+        stores = writer.kernel.stores
+        overwrites = bool(kernel.tiled) and len({store.buffer for store in stores}) < len(stores)
+        self.is_ordered = kernel.reloads or kernel.cooperates or overwrites  # one thread's store matters to another
 
     def block(self, block: Sequence[Statement]) -> None:
         writer = self.writer
@@ -59,12 +49,13 @@ class _Emitter:
                 access.store(writer, statement)
             elif isinstance(statement, Final):
                 writer.values[statement] = writer.values[statement.loop.carried[statement.number]]
-            elif statement not in writer.values:
-                kind = Load if isinstance(statement, Reload) else type(statement)
-                writer.values[statement] = EMITTERS[kind](writer, statement)
+            else:
+                write(writer, [statement])
 
     def _loop(self, trips: Trips) -> None:
         writer, loop = self.writer, trips.loop
+        if loop is self.kernel.loop:
+            self._prepare_weights()
         state: dict[Node, Value] = {}
         for carried, initial in zip(loop.carried, loop.initial):
             state[carried] = Value(writer.fresh("state"), writer.tile_axes(carried.axes))
@@ -73,7 +64,7 @@ class _Emitter:
         self._stores(loop.on_entry)
         self._barrier(loop.all_stores)
         if loop.proceed is None:
-            self._counted(trips)
+            (self._prefetching if self.kernel.tiled else self._counted)(trips)
         else:
             going = writer.fresh("going")
             writer.line(f"{going} = {literal(True, PRED)}")
@@ -84,6 +75,14 @@ class _Emitter:
                     self._trip(trips)
             self._barrier(loop.stores)
 
+    def _prepare_weights(self) -> None:
+        """Triton moves an operand to where the matrix units read it as soon as it is made, which must be just once."""
+        writer = self.writer
+        for dot in writer.kernel.dots:
+            for side in dot.inputs:
+                if dot in self.kernel.inside and side in writer.values:
+                    writer.dot_sides[dot, side] = writer.assign(dot_side(writer, dot, side))
+
     def _counted(self, trips: Trips) -> None:
         count, early = trips.loop.axis.size, _known_ahead(trips.body)
         unroll = min(_MAX_UNROLL, _UNROLLED_NODES // max(len(trips.body), 1), count)
@@ -92,6 +91,28 @@ class _Emitter:
         self._rounds(trips, early, 0, count // unroll, unroll)
         if count % unroll:
             self._rounds(trips, [], count - count % unroll, count % unroll, 1)
+
+    def _prefetching(self, trips: Trips) -> None:
+        """Each trip starts the next one's loads. Unrolled, a body of tiles would spill and be slow to compile."""
+        writer, axis, early = self.writer, trips.loop.axis, _known_ahead(trips.body)
+        loads = [node for node in early if isinstance(node, Load)]
+        needed = set(reachable(loads))
+
+        def fetch(position: Expr) -> list[Value]:
+            with writer.scope(None):
+                writer.cursors[axis] = Cursor(position)
+                self.block([node for node in early if node in needed])
+                return [writer.values[load] for load in loads]
+
+        ahead = [Value(writer.assign(f"({tile.text})", "ahead"), tile.axes) for tile in fetch(ZERO)]
+        number = Var(writer.fresh("round"), 0, axis.high)
+        with writer.scope(f"for {number} in range({axis.size}):"):
+            following = fetch(writer.scalar(f"tl.minimum({number} + 1, {axis.high})", 0, axis.high)) if loads else []
+            writer.cursors[axis] = Cursor(number.expr)
+            writer.values |= dict(zip(loads, ahead))
+            self._trip(trips)
+            for old, new in zip(ahead, following):
+                writer.line(f"{old.text} = {new.text}")
 
     def _rounds(self, trips: Trips, early: list[Node], first: int, rounds: int, unroll: int) -> None:
         writer, axis = self.writer, trips.loop.axis
@@ -132,9 +153,10 @@ class _Emitter:
 def _known_ahead(body: Sequence[Statement]) -> list[Node]:
     """The values of a trip that do not depend on the trips before it."""
     inside = {statement.loop if isinstance(statement, Trips) else statement for statement in body}
+    inside.update(node for statement in body if isinstance(statement, Loop) for node in statement.axis_ops)
     found: dict[Node, None] = {}
     for node in body:
-        if not isinstance(node, Trips | Reload) and all(
+        if not isinstance(node, Trips | Loop | Reload | Carried) and all(
             x in found or not (x in inside or isinstance(x, Carried)) for x in node.inputs
         ):
             found[node] = None

@@ -52,7 +52,7 @@ def _with_shape(writer: Writer, value: Value) -> str:
 def dot(writer: Writer, node: Dot, accumulator: str | None = None) -> Value:
     axes = writer.tile_axes(node.axes)
     first, second = (node.left, node.right) if axes[0] in node.left.axes else (node.right, node.left)
-    sides = _dot_side(writer, node, first, (axes[0], node.axis)), _dot_side(writer, node, second, (node.axis, axes[1]))
+    sides = dot_side(writer, node, first), dot_side(writer, node, second)
     options = f', input_precision="{_PRECISIONS[node.precision]}"' if node.left.dtype.name == "f32" else ""
     if is_f8(node) and writer.helpers.has_f8 and node.precision != "fast":
         options += f", max_num_imprecise_acc={min(writer.schedule.block(node.axis), _NARROW_TERMS)}"
@@ -60,8 +60,12 @@ def dot(writer: Writer, node: Dot, accumulator: str | None = None) -> Value:
     return Value(writer.assign(f"tl.dot({arguments}{options}, out_dtype={TYPES[node.dtype]})"), axes)
 
 
-def _dot_side(writer: Writer, node: Dot, side: Node, axes: Axes) -> str:
-    value = writer.values[side]
+def dot_side(writer: Writer, node: Dot, side: Node) -> str:
+    """An operand's tile as the matrix units take it."""
+    if (node, side) in writer.dot_sides:
+        return writer.dot_sides[node, side]
+    rows, columns = writer.tile_axes(node.axes)
+    value, axes = writer.values[side], (rows, node.axis) if rows in side.axes else (node.axis, columns)
     if not isinstance(side, Load) and (inside := writer.holds(writer.margins([node.axis]))):
         value = writer.combine(f"tl.where({{}}, {{}}, {literal(0, side.dtype)})", inside, value)
     tile = writer.broadcast(value, axes)

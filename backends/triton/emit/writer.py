@@ -55,6 +55,7 @@ class Writer:
         self.values: dict[Node, Value] = {}
         self.first_tiles: dict[Node, Value] = {}  # of the schedule's early loads
         self.rounded: set[Node] = set()  # loads that the copy engine rounds to TF32
+        self.dot_sides: dict[tuple[Node, Node], str] = {}  # by product and operand, those made ready before a loop
         self.early_lines = 0  # how many lines may run before earlier kernels have ended
         self.rereads: set[object] = set()  # loads that are in several loops
         self.later_reads: Counter[object] = Counter()  # in how many loops after the current one

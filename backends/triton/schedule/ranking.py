@@ -9,7 +9,7 @@ from itertools import chain, islice
 from operator import attrgetter
 
 from hlo.backends.triton import cost
-from hlo.backends.triton.loop_cost import trip_cycles
+from hlo.backends.triton.loop_cost import trip_seconds
 from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, pointwise, vector
 from hlo.backends.triton.schedule.plan import Offer, Plan
 from hlo.backends.triton.targets import GpuTarget, as_gpu
@@ -64,7 +64,7 @@ def kernel_seconds(kernel: Kernel, target: Target) -> float:
     return max(seconds, min(tiled, sums[0] if sums else tiled) / _MODELS_DIFFER)
 
 
-COST_MODEL = CostModel(kernel_seconds, trip_cycles)
+COST_MODEL = CostModel(kernel_seconds, trip_seconds)
 
 
 def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:

@@ -21,6 +21,7 @@ from hlo.backends.triton.tuning.trial import Outcome, Trial, index_limits, time_
 from hlo.errors import InternalError, OutOfMemoryError
 from hlo.ir import Instruction
 from hlo.kernel.analysis.structure import points
+from hlo.kernel.loops.ir import LoopKernel
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
@@ -36,6 +37,7 @@ _SMALLEST_STAKE = 0.004  # likewise, for a fusion's time over the square of a ca
 _TOO_LITTLE_WORK = 1 << 18  # operations; a kernel with fewer cannot take much longer than its launch
 _LONG_KERNEL = 300  # nodes; unless it has this many, which one thread may have to go through in turn
 
+_LONG_LOOP = 0.01  # seconds
 _WINNING_MARGIN = 0.99  # a later candidate must beat noise, so that choices seldom change between machines
 _CACHED_SHARE = 0.75  # parameters that take more of the L2 cache in all are not in it when their kernel starts
 
@@ -114,11 +116,19 @@ def expected_seconds(fusion: Instruction, options: Options) -> float:
 
 
 def _may_be_slow(contest: _Contest, options: Options) -> bool:
-    """Only a plain fusion has other forms. A loop, besides, might never end on random data."""
+    """Only a plain fusion has other forms."""
     if kinds.kind_of(contest.fusion) is not kinds.PLAIN:
         return False
     kernel = options.context.kernel(contest.fusion)
     return sum(points(node.axes) for node in kernel.nodes) >= _TOO_LITTLE_WORK or len(kernel.nodes) >= _LONG_KERNEL
+
+
+def may_race(fusion: Instruction, options: Options) -> bool:
+    """A race runs each entrant dozens of times, on random data, for which a loop might never end."""
+    kernel = kinds.lowered(fusion, options)
+    if not isinstance(kernel, LoopKernel):
+        return True
+    return kernel.is_counted and kernel.loop.axis.size * options.cost.trip_seconds(kernel, options.target) < _LONG_LOOP
 
 
 def _parameter_bytes(uses: Mapping[Instruction, int]) -> int:
@@ -135,6 +145,7 @@ def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[
     # Timings vary, and another choice may sum in another order, so strict numerics rule out tuning.
     if options.mode == "fast-compile" or options.strict:
         return []
+    contests = [contest for contest in contests if may_race(contest.fusion, options)]
     if options.mode == "max-autotune":
         large = contests
         for contest in contests:

@@ -31,6 +31,11 @@ def nest(kernel: Kernel, looped: Collection[Var]) -> list[Node | Loop]:
     return planner.scope(kernel.stores, frozenset(), set(), ())
 
 
+def nest_of(targets: Sequence[Node], looped: list[Var], done: set[Node]) -> list[Node | Loop]:
+    """The statements for what `targets` need besides `done`, which gains all that can be read afterwards."""
+    return _Planner(looped, {}).scope(targets, frozenset(), done, ())
+
+
 def rounds(
     nodes: Iterable[Node], takes_loop: Callable[[AxisOp], bool], online: Mapping[Node, Reduce]
 ) -> dict[Node, int]:

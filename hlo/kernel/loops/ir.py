@@ -1,7 +1,8 @@
 """What the kernel IR gains for loops.
 
 A loop kernel has at most one parallel axis, its *items*. Whatever else an array has is unrolled, so each item's state
-is a list of scalars. Each loop has an axis for its trips, which tells a value inside it from one that can be hoisted.
+is a list of scalars. In a *tiled* kernel wide dimensions get axes too, and the state is a list of tiles. Each loop has
+an axis for its trips, which tells a value inside it from one that can be hoisted.
 """
 
 from __future__ import annotations
@@ -12,16 +13,40 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hlo.indexing import Expr, Var
-from hlo.kernel.ir import AxisOp, Buffer, Kernel, Load, Node, Refusal, Store, axes_of, reachable
+from hlo.kernel.analysis.nest import Loop, nest_of
+from hlo.kernel.ir import AxisOp, Buffer, Compute, Constant, Kernel, Load, Node, Refusal, Store, axes_of, reachable
+from hlo.ops import OPS
+
+UNKNOWN_TRIPS = 8  # what estimates suppose of an inner loop that is not counted
+MAX_RESIDENT = 256  # a longer axis is looped over, so it can be summed along but not kept in the state
 
 
 @dataclass(eq=False, repr=False)
 class Carried(Node):
-    """A scalar of a loop's state, as a trip starts. `item` is constant for one that all items share."""
+    """A scalar or a tile of a loop's state, as a trip starts. `item` has all the axes along which it differs."""
 
     trip: Expr
     item: Expr
     number: int
+
+
+@dataclass(eq=False, repr=False)
+class Moved(Node):
+    """`source` at `positions` along its axes `old`. Each position runs along one axis."""
+
+    source: Node
+    old: tuple[Var, ...]
+    positions: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.axes = self.source.axes.difference(self.old) | axes_of(self.positions)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it only gives the axes other names."""
+        pairs = zip(self.old, (position.atom for position in self.positions))
+        return all(type(new) is Var and new.size == old.size for old, new in pairs)
 
 
 @dataclass(eq=False, repr=False)
@@ -91,6 +116,11 @@ class LoopKernel:
     sums: tuple[Kernel, ...] = ()  # these run afterwards, and add up the items' parts of a sum from scratch
     scratch_bytes: int = 0
     overwritten: frozenset[int] = frozenset()  # the results whose initial values are never read and never left
+    tiled: tuple[Var, ...] = ()  # the axes of an item's wide dimensions
+
+    @cached_property
+    def looped(self) -> frozenset[Var]:
+        return frozenset(axis for axis in self.tiled if axis.size > MAX_RESIDENT)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -100,10 +130,37 @@ class LoopKernel:
     def loops(self) -> list[Repeat]:
         return [node for node in self.nodes if isinstance(node, Repeat)]
 
+    @cached_property
+    def inside(self) -> dict[Node, int]:
+        """What is computed again on each trip of some loop, and how often in one trip of the outermost."""
+        times = {self.loop.axis: 1}
+        for loop in reversed(self.loops):  # the outer ones first
+            if loop is not self.loop:
+                outer = max((times.get(axis, 1) for axis in loop.within.variables), default=1)
+                times[loop.axis] = outer * (UNKNOWN_TRIPS if loop.proceed else loop.axis.size)
+        repeated = times.keys() | self.looped
+        nodes = (node for node in self.nodes if not repeated.isdisjoint(node.axes))
+        return {node: max(times.get(axis, 1) for axis in node.axes) for node in nodes}
+
+    @cached_property
+    def ops_in_a_trip(self) -> int:
+        """For one item of a kernel that is not tiled."""
+        return sum(OPS[node.opcode].flops * times for node, times in self.inside.items() if isinstance(node, Compute))
+
     @property
+    def is_counted(self) -> bool:
+        """Whether it ends after the same trips whatever the data."""
+        return all(loop.proceed is None for loop in self.loops)
+
+    @cached_property
+    def hoisted(self) -> set[Node]:
+        """What is computed before the loop, and held all through it."""
+        return {x for node in self.inside for x in node.inputs if x not in self.inside and not isinstance(x, Constant)}
+
+    @cached_property
     def flat(self) -> Kernel:
-        """The same axis, stores and buffers, for code that knows nothing of loops."""
-        return Kernel((self.items,) if self.items else (), (*self.before, *self.loop.all_stores, *self.after))
+        """The same axes, stores and buffers, for code that knows nothing of loops."""
+        return Kernel((*filter(None, [self.items]), *self.tiled), (*self.before, *self.loop.all_stores, *self.after))
 
     @cached_property
     def reloads(self) -> bool:
@@ -118,27 +175,34 @@ class Trips(NamedTuple):
     body: list[Statement]
 
 
-Statement = Node | Trips
+Statement = Node | Trips | Loop
 
 
 def statements(kernel: LoopKernel) -> list[Statement]:
     """The kernel in order, with each value in the outermost loop that it depends on."""
-    opened = frozenset([kernel.items] if kernel.items else [])
+    opened, looped = frozenset(kernel.flat.axes) - kernel.looped, [x for x in kernel.tiled if x in kernel.looped]
     done: set[Node] = set()
-    found = [*_scope(kernel.before, opened, done), *kernel.before]
-    return [*found, *_scope([kernel.loop, *kernel.after], opened, done), *kernel.after]
+    found = [*_scope(kernel.before, opened, looped, done), *kernel.before]
+    return [*found, *_scope([kernel.loop, *kernel.after], opened, looped, done), *kernel.after]
 
 
-def _scope(targets: Iterable[Node], opened: frozenset[Var], done: set[Node]) -> list[Statement]:
+def _scope(targets: Iterable[Node], opened: frozenset[Var], looped: list[Var], done: set[Node]) -> list[Statement]:
     found: list[Statement] = []
-    for node in _writers_last(reachable(targets), opened):
-        if node in done or not node.axes <= opened or isinstance(node, Store | Carried):
+    nodes = [node for node in _writers_last(reachable(targets), opened) if node.axes <= opened]
+    for node in nodes:
+        if node in done or isinstance(node, Store | Carried):
+            continue
+        if isinstance(node, AxisOp) and node.axis in looped:  # the other sums that are ready share its loop
+            sums = (x for x in nodes if isinstance(x, AxisOp) and x.axis == node.axis and x not in done)
+            ready = [x for x in sums if done.issuperset(y for y in reachable([x]) if isinstance(y, Repeat))]
+            found += nest_of(ready, looped, done)
             continue
         done.add(node)
         if isinstance(node, Repeat):
             inside, known = opened | {node.axis}, set(done)
-            test = _scope([node.proceed] if node.proceed else [], inside, known)
-            found.append(Trips(node, test, _scope([*node.following, *node.writers, *node.stores], inside, known)))
+            test = _scope([node.proceed] if node.proceed else [], inside, looped, known)
+            body = _scope([*node.following, *node.writers, *node.stores], inside, looped, known)
+            found.append(Trips(node, test, body))
         else:
             found.append(node)
     return found

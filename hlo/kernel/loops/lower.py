@@ -5,18 +5,19 @@ from __future__ import annotations
 from contextlib import suppress
 
 from hlo.alignment import aligned
-from hlo.indexing import ZERO, Var, address, delinearize
+from hlo.indexing import ZERO, Expr, Var, address, delinearize, linearize
 from hlo.ir import Instruction
-from hlo.kernel.ir import AxisOp, Buffer, Compute, Kernel, Load, Node, Reduce, Refusal, Store, reachable
+from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Reduce, Refusal, Store, reachable
 from hlo.kernel.loops import sums
-from hlo.kernel.loops.ir import Carried, Final, LoopKernel, Repeat, check_reloads, statements
+from hlo.kernel.loops.ir import Carried, Final, LoopKernel, Reload, Repeat, check_reloads, statements
 from hlo.kernel.loops.reader import Reader, State
 from hlo.kernel.loops.state import Induction, loop_in, result_slots, updates_in_memory
 from hlo.kernel.loops.stores import Array, reshaped
-from hlo.kernel.loops.unrolling import Batch
+from hlo.kernel.loops.unrolling import Batch, Share
 from hlo.kernel.lower.graph import Graph
 from hlo.kernel.lower.reductions import fold
-from hlo.shape import Shape
+
+_MOST_TILED_PARTS = 16 << 20  # bytes
 
 
 def lower_loop(
@@ -27,13 +28,15 @@ def lower_loop(
     strict: bool,
     exact: bool,
     prefer_registers: bool = False,
+    tiled: bool = False,
 ) -> LoopKernel:
     """The kernel whose items are the `batch` dimensions. `counters` has those of its loops that are counted.
 
     With `exact`, every op rounds as it does under strict numerics. With `strict`, sums over the items stay in the loop.
     With `prefer_registers`, an array that is updated in part stays in memory only if registers cannot hold it.
+    With `tiled`, an item's wide dimensions get axes, and the items must be independent.
     """
-    loop, items = loop_in(fusion), Batch.of(batch)
+    loop, items = loop_in(fusion), Batch.of(batch, tiled=tiled)
     in_memory = {slot: changes for slot in result_slots(fusion) if (changes := updates_in_memory(loop, slot))}
     if prefer_registers:
         large = {slot: x for slot, x in in_memory.items() if not items.owns_little_of(loop.shape.elements[slot].dims)}
@@ -59,10 +62,12 @@ class _Builder:
         loop = state.close(self.graph, self.stores, ZERO)
         after = [store for slot in reader.outputs for store in self._final_stores(slot, is_summed=slot in summed)]
         nodes = reachable([*before, loop, *after])
+        tiled = reader.batch.tiles.axes if reader.batch.tiles else {}
         for node in nodes:
-            is_ours = isinstance(node, Repeat) or (isinstance(node, Reduce) and node.axis == self.items)
-            if isinstance(node, AxisOp) and not is_ours:
+            is_sum = isinstance(node, Reduce | Dot) and (node.axis == self.items or node.axis in tiled)
+            if isinstance(node, AxisOp) and not (is_sum or isinstance(node, Repeat)):
                 raise Refusal("its body has a sort, a scan, a convolution or a large window")
+        used = frozenset[Var]().union(*(node.axes for node in nodes), (x.axis for x in nodes if isinstance(x, AxisOp)))
         arrays = reader.outputs
         kernel = LoopKernel(
             self.items,
@@ -73,7 +78,12 @@ class _Builder:
             sums=tuple(self.sums),
             scratch_bytes=self.scratch_bytes,
             overwritten=frozenset(arrays[slot].buffer.number for slot in state.in_memory if self._covers(slot)),
+            tiled=tuple(axis for axis in tiled if axis in used),
         )
+        if kernel.tiled and kernel.cooperates:
+            raise Refusal("its items are not independent")
+        if any(isinstance(node, Reload) and node.axes & kernel.looped for node in nodes):
+            raise Refusal("it sums along a long array that it also writes")
         if loop.writers:
             check_reloads(statements(kernel), {})
         return kernel
@@ -93,7 +103,7 @@ class _Builder:
         state, array = self.state, self.reader.outputs[slot]
         if slot in state.shares:
             finals = state.finals(self.graph, slot)
-            return self._store_parts(finals, array.buffer, array.shape) if is_summed else self._store(slot, finals)
+            return self._store_parts(finals, array, state.shares[slot]) if is_summed else self._store(slot, finals)
         if state.counting is None or slot != state.counting.slot:
             return []
         end = state.counting.start + state.counting.trips * state.counting.step
@@ -106,7 +116,7 @@ class _Builder:
     def _defer_sums(self) -> list[int]:
         """Give each item its own part of the slots that only add up sums over the items, and return those slots."""
         state, items = self.state, self.items
-        reducing = sums.reading(state.following.values(), ())
+        reducing = sums.reading(state.following.values(), (), items)
         slots = [
             slot
             for slot, share in state.shares.items()
@@ -117,10 +127,13 @@ class _Builder:
         others += filter(None, [*self.stores, *(inner.loop for inner in state.writers), state.proceed])
         if not slots or items is None or self.strict or not set(totals).isdisjoint(reachable(others)):
             return []
+        tiles = [state.shares[slot].tile for slot in slots for _ in state.carried[slot]]
         with suppress(Refusal):
             own: dict[Node, Node] = {
-                value: self.graph.make(Carried, value.dtype, state.trip.expr, items.expr, len(state.initial) + number)
-                for number, value in enumerate(totals)
+                value: self.graph.make(
+                    Carried, value.dtype, state.trip.expr, items.expr + tile, len(state.initial) + number
+                )
+                for number, (value, tile) in enumerate(zip(totals, tiles))
             }
             for value, part in zip(totals, sums.parts(self.graph, [state.following[x] for x in totals], own, items)):
                 state.initial[own[value]] = sums.first_item_only(self.graph, state.initial.pop(value), items)
@@ -129,18 +142,25 @@ class _Builder:
             return slots
         return []
 
-    def _store_parts(self, parts: list[Node], result: Buffer, shape: Shape) -> list[Store]:
+    def _store_parts(self, parts: list[Node], array: Array, share: Share) -> list[Store]:
         """Put each item's parts of a sum in scratch, and add a kernel that totals them."""
         assert self.items is not None
-        item, count = self.items.expr, self.items.size
-        scratch = Buffer("scratch", self.scratch_bytes, result.dtype, count * len(parts))
+        item, count, result, shape = self.items.expr, self.items.size, array.buffer, array.shape
+        scratch = Buffer("scratch", self.scratch_bytes, result.dtype, count * shape.size)
         self.scratch_bytes += aligned(scratch.size * result.dtype.itemsize)
-        graph, element = Graph(), Var("element", 0, len(parts) - 1)
-        total = fold(graph, "add", graph.load(scratch, element.expr * count + item, ()), [self.items])
+        if share.tiled and self.scratch_bytes > _MOST_TILED_PARTS:
+            raise Refusal("the items' parts of a sum would take too much memory")
+
+        def part(element: Expr) -> Expr:
+            return item * shape.size + element if share.tiled else element * count + item
+
+        graph, element = Graph(), Var("element", 0, shape.size - 1)
+        total = fold(graph, "add", graph.load(scratch, part(element.expr), ()), [self.items])
         place = address(delinearize(element.expr, shape.dims), shape.strides)
         store = graph.make(Store, total.dtype, result, place, (), total, None)
         self.sums.append(Kernel.over([element, self.items], [store]))
-        return [self.graph.make(Store, x.dtype, scratch, item + count * n, (), x, None) for n, x in enumerate(parts)]
+        places = (part(linearize(index, share.dims)) for index in share.indices())
+        return [self.graph.make(Store, x.dtype, scratch, at, (), x, None) for at, x in zip(places, parts)]
 
     def _covers(self, slot: int) -> bool:
         """Whether the trips write every element of an array that none of them reads."""
@@ -162,7 +182,8 @@ class _Builder:
         tests: dict[Node | None, Node | None] = {
             state.loop: state.proceed for state in states if self._waits_for_all(state, nodes)
         }
-        across: set[Node] = {node for node in nodes if isinstance(node, Reduce)}  # and what is computed from those
+        # The reductions over the items, and what is computed from those.
+        across: set[Node] = {node for node in nodes if isinstance(node, Reduce) and node.axis == self.items}
         for node in nodes:
             if found := [x for x in node.inputs if x in across]:
                 if isinstance(node, Compute) and node.opcode == "and":
@@ -190,7 +211,7 @@ class _Builder:
         loop = state.loop
         if state.proceed is None or loop is None or loop.writers:
             return False
-        tests = [x for x in _conjuncts(state.proceed) if isinstance(x, Reduce)]
+        tests = [x for x in _conjuncts(state.proceed) if isinstance(x, Reduce) and x.axis == self.items]
         if len(tests) != 1 or tests[0].combiner != "or":
             return False
         (wants,) = tests[0].operands

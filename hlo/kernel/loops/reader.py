@@ -124,6 +124,12 @@ class Reader(Driver):
         state.at_end += waiting
 
     def rule(self, op: Instruction) -> Rule:
+        rule, tiles = self._rule(op), self.batch.tiles
+        if tiles is None or op.shape.is_tuple:
+            return rule
+        return lambda lowering, *asked: tiles.along_first_axis(self.graph, Request(*asked)) or rule(lowering, *asked)
+
+    def _rule(self, op: Instruction) -> Rule:
         if op.opcode in _PLUMBING:
             return lambda _, op, index, guard: self._element(op, (), index, guard)
         if op.opcode == "scatter":
@@ -173,7 +179,7 @@ class Reader(Driver):
 
     def _carry(self, state: State, slot: int, shape: Shape) -> Generator[Request, Node, None]:
         share = state.shares[slot] = self.batch.share(shape.dims)
-        item = self.batch.item if share.batched else ZERO
+        item = share.tile + (self.batch.item if share.batched else ZERO)
         for index in share.indices():
             carried = self.graph.make(Carried, shape.dtype, state.trip.expr, item, len(state.initial))
             state.carried.setdefault(slot, []).append(carried)
@@ -208,7 +214,13 @@ class Reader(Driver):
             yield from self._inner_loop(state)
         position = state.shares[slot].position(index) if slot in state.shares else None
         if position is not None:
-            return choose(self.graph, state.finals(self.graph, slot) if ended else state.carried[slot], position)
+            values = state.finals(self.graph, slot) if ended else state.carried[slot]
+            if tiles := self.batch.tiles:
+                moves = {axis: index[dim] for dim, axis in state.shares[slot].tiled.items()}
+                values = [tiles.moved(self.graph, value, moves) for value in values]
+            return choose(self.graph, values, position)
+        if self.batch.tiles and slot in state.shares:
+            raise Refusal("its items read one another's state")
         array = self.outputs[slot] if state is self.outermost else state.in_memory.get(slot)
         if array is None:
             raise Refusal("the items of an inner loop read one another's state")

@@ -15,6 +15,7 @@ from hlo.kernel.loops.changes import Changes, changes_of, touched, updates_among
 from hlo.kernel.lower.updates import new_values
 
 MAX_UNROLLED = 64  # elements of one array, or terms of one sum, that an item has
+_MOST_IN_TILES = 1 << 14  # elements of one array, which a whole CTA holds for one item
 _MAX_SELECTED = 8  # an update to one of up to this many places is a select between registers
 
 
@@ -73,14 +74,20 @@ def updated_operands(fusion: Instruction, loop: Instruction) -> dict[int, int]:
     }
 
 
-def batch_candidates(loop: Instruction) -> list[tuple[int, ...]]:
-    """The dimensions that might be the items: runs of those of the largest array that a trip writes, largest first."""
+def batch_candidates(loop: Instruction, *, tiled: bool) -> list[tuple[int, ...]]:
+    """The dimensions that might be the items: runs of those of the largest array that a trip writes, largest first.
+
+    With tiles that array may be a total that all items share, so the next largest is tried too.
+    """
     written = []
     for slot in range(len(loop.shape.elements)):
         if not reads_slot(loop, following(loop, slot), slot):
             updates = updates_among(updates_in_memory(loop, slot))
             written += [new_values(op)[0] for op in updates] or [following(loop, slot)]
-    dims = [size for size in max((x.shape for x in written), key=lambda shape: shape.size).dims if size > 1]
-    runs = dict.fromkeys(tuple(dims[start:stop]) for start, stop in itertools.combinations(range(len(dims) + 1), 2))
-    fitting = (run for run in (*runs, ()) if math.prod(dims) <= MAX_UNROLLED * math.prod(run))
-    return sorted(fitting, key=lambda run: -math.prod(run))
+    shapes = dict.fromkeys(tuple(size for size in x.dims if size > 1) for x in written)
+    found: dict[tuple[int, ...], None] = {}
+    for dims in sorted(shapes, key=math.prod, reverse=True)[: 2 if tiled else 1]:
+        runs = (dims[start:stop] for start, stop in itertools.combinations(range(len(dims) + 1), 2))
+        most = _MOST_IN_TILES if tiled else MAX_UNROLLED
+        found |= dict.fromkeys(run for run in (*runs, ()) if math.prod(dims) <= most * math.prod(run))
+    return sorted(found, key=lambda run: -math.prod(run))

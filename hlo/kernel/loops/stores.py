@@ -44,7 +44,7 @@ def lower_change(
     graph, op = lowering.graph, change.op
     update = updates.new_values(op)[0]
     share = batch.share(update.dims)
-    if may_collide(change) and not _keeps_items_apart(op, set(share.batched)):
+    if may_collide(change) and not _keeps_items_apart(op, {*share.batched, *share.tiled}):
         raise Refusal("the items scatter into one another's elements")
     stores: list[Store] = []
     earlier: list[tuple[Index, Guard, Node]] = []

@@ -15,11 +15,11 @@ from hlo.kernel.ir import Compute, Constant, Node, Reduce, Refusal, reachable
 from hlo.kernel.lower.graph import Graph
 
 
-def reading(roots: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+def reading(roots: Iterable[Node], sources: Iterable[Node], items: Var | None) -> set[Node]:
     """Of all that `roots` need: `sources`, each reduction over the items, and whatever reads one of those."""
     found = set(sources)
     for node in reachable(roots):
-        if isinstance(node, Reduce) or not found.isdisjoint(node.inputs):
+        if (isinstance(node, Reduce) and node.axis == items) or not found.isdisjoint(node.inputs):
             found.add(node)
     return found
 
@@ -30,7 +30,7 @@ def first_item_only(graph: Graph, value: Node, items: Var) -> Node:
 
 def parts(graph: Graph, roots: list[Node], known: Mapping[Node, Node], items: Var) -> list[Node]:
     """For each root, a value whose sum over the items it is, given such values for the `known` nodes."""
-    totals, found = reading(roots, known), dict(known)
+    totals, found = reading(roots, known, items), dict(known)
 
     def part(node: Node) -> Node:
         return found[node] if node in totals else first_item_only(graph, node, items)
@@ -58,6 +58,8 @@ def _linear_operands(node: Compute, totals: set[Node]) -> tuple[int, ...]:
         return tuple(range(len(operands)))
     if opcode == "select":
         return (1, 2) if operands[0] not in totals else ()
+    if opcode == "divide" and node.dtype.is_float and isinstance(divisor := operands[1], Constant):
+        return (0,) if np.isfinite(divisor.value) and abs(divisor.value) >= 1 else ()
     if opcode in ("multiply", "fma"):
         for factor, other in ((0, 1), (1, 0)):
             constant = operands[factor]

@@ -1,21 +1,26 @@
-"""Each item's share of an array, and reductions, dots and scatters over it: along the items, or else term by term."""
+"""Each item's share of an array, and reductions, dots and scatters over it: along an axis, or else term by term."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from hlo.dtypes import F32
 from hlo.indexing import ZERO, Expr, Index, Var, constant, delinearize, linearize
 from hlo.ir import Instruction
 from hlo.kernel.ir import Guard, Node, Refusal, axes_of
+from hlo.kernel.loops.ir import MAX_RESIDENT
 from hlo.kernel.loops.state import MAX_UNROLLED
+from hlo.kernel.loops.tiles import WIDE, Tiles
 from hlo.kernel.lower import products, reductions, updates
 from hlo.kernel.lower.arithmetic import call, rounded
 from hlo.kernel.lower.graph import Graph, tighten
 from hlo.kernel.lower.region import Lowering, Request, Steps
+
+_MOST_NODES = 6000  # far more than a kernel that is worth keeping has
 
 
 @dataclass(frozen=True)
@@ -24,21 +29,22 @@ class Share:
 
     dims: tuple[int, ...]
     batched: dict[int, Expr]  # the item's index in the dimensions that are the batch's
+    tiled: dict[int, Var] = field(default_factory=dict)  # the axes of the dimensions that are not unrolled
 
-    @staticmethod
-    def of(dims: Sequence[int], batch: Sequence[int], item: Expr) -> Share:
-        real = [dim for dim, size in enumerate(dims) if size > 1]
-        runs = (real[start : start + len(batch)] for start in range(len(real)))
-        found = next((run for run in runs if [dims[dim] for dim in run] == list(batch)), [])
-        share = Share(tuple(dims), dict(zip(found, delinearize(item, batch))))
-        if math.prod(dims[dim] for dim in share._own()) > MAX_UNROLLED:
-            raise Refusal(f"an item would have more than {MAX_UNROLLED} elements of an array of {list(dims)}")
-        return share
+    def __post_init__(self) -> None:
+        if math.prod(self.dims[dim] for dim in self._own()) > MAX_UNROLLED:
+            raise Refusal(f"an item would have more than {MAX_UNROLLED} elements of an array of {list(self.dims)}")
+
+    @property
+    def tile(self) -> Expr:
+        """Has all the axes of a tile."""
+        return sum((axis.expr for axis in self.tiled.values()), ZERO)
 
     def indices(self) -> Iterator[Index]:
         own = self._own()
         for position in itertools.product(*(range(self.dims[dim]) for dim in own)):
             by_dim = self.batched | dict(zip(own, map(constant, position)))
+            by_dim |= {dim: axis.expr for dim, axis in self.tiled.items()}
             yield tuple(by_dim[dim] for dim in range(len(self.dims)))
 
     def position(self, index: Index) -> Expr | None:
@@ -48,24 +54,40 @@ class Share:
         return linearize([index[dim] for dim in self._own()], [self.dims[dim] for dim in self._own()])
 
     def _own(self) -> list[int]:
-        return [dim for dim in range(len(self.dims)) if dim not in self.batched]
+        return [dim for dim in range(len(self.dims)) if dim not in self.batched and dim not in self.tiled]
 
 
 @dataclass(frozen=True)
 class Batch:
     dims: tuple[int, ...]
     axis: Var | None
+    tiles: Tiles | None = None
 
     @staticmethod
-    def of(dims: tuple[int, ...]) -> Batch:
-        return Batch(dims, Var("item", 0, math.prod(dims) - 1) if dims else None)
+    def of(dims: tuple[int, ...], *, tiled: bool = False) -> Batch:
+        return Batch(dims, Var("item", 0, math.prod(dims) - 1) if dims else None, Tiles() if tiled else None)
 
     @property
     def item(self) -> Expr:
         return self.axis.expr if self.axis else ZERO
 
     def share(self, dims: Sequence[int]) -> Share:
-        return Share.of(dims, self.dims, self.item)
+        batched = self._batched(dims)
+        wide = [dim for dim, size in enumerate(dims) if dim not in batched and WIDE <= size <= MAX_RESIDENT]
+        return Share(tuple(dims), batched, self._axes(dims, wide, ()))
+
+    def _batched(self, dims: Sequence[int]) -> dict[int, Expr]:
+        real = [dim for dim, size in enumerate(dims) if size > 1]
+        runs = (real[start : start + len(self.dims)] for start in range(len(real)))
+        found = next((run for run in runs if tuple(dims[dim] for dim in run) == self.dims), [])
+        return dict(zip(found, delinearize(self.item, self.dims)))
+
+    def _axes(self, dims: Sequence[int], wide: Sequence[int], taken: Collection[Var]) -> dict[int, Var]:
+        axes: dict[int, Var] = {}
+        if self.tiles:
+            for dim in wide:
+                axes[dim] = self.tiles.axis(dims[dim], {*taken, *axes.values()})
+        return axes
 
     def owns_little_of(self, dims: Sequence[int]) -> bool:
         """Whether each item has its own part of such an array, and registers can hold that."""
@@ -83,13 +105,15 @@ class Batch:
             rows.append([])
             for operand in op.operands[:count]:
                 rows[-1].append((yield Request(operand, reductions.reduced_operand_index(op, index, inner), guard)))
+        if terms.tiled and not terms.batched:
+            return reductions.combine(graph, op, rows[0], totals, _shortest_first(terms))
         if combiner is None:
             for row in rows:
                 totals = list(call(graph, op.attributes["to_apply"], [*totals, *row]))
             return reductions.together(graph, op, totals)
         total, start = _tree(graph, combiner, [graph.widen(value) for (value,) in rows]), graph.widen(totals[0])
         if terms.batched and self.axis:
-            total = reductions.fold(graph, combiner, total, [self.axis])
+            total = reductions.fold(graph, combiner, total, [*_shortest_first(terms), self.axis])
         if start is not reductions.identity(graph, combiner, total.dtype) or (combiner == "add" and not terms.batched):
             total = graph.compute(combiner, total.dtype, total, start)  # adding zero clears a negative zero
         return graph.convert(total, op.dtype)
@@ -98,12 +122,18 @@ class Batch:
         graph, dtype = lowering.graph, products.total_type(op)
         multiply, add = products.multiply_and_add(dtype)
         terms, guard = self._terms(products.contracted_dims(op), index, guard, may_span=True)
+        if terms.batched and terms.tiled:
+            raise Refusal("a product sums its items together")
+        if graph.size > _MOST_NODES:
+            raise Refusal("its body is too large")
         total = graph.constant(0, dtype)
         for inner in terms.indices():
-            sides = []
-            for side in (0, 1):
-                value = yield Request(op.operands[side], products.dot_operand_index(op, side, index, inner), guard)
-                sides.append(graph.convert(value, dtype))
+            left = yield Request(op.operands[0], products.dot_operand_index(op, 0, index, inner), guard)
+            right = yield Request(op.operands[1], products.dot_operand_index(op, 1, index, inner), guard)
+            if axes := _shortest_first(terms):
+                may_tile = dtype is F32 and self._are_matrices(left, right, axes)
+                return products.sum_of_products(lowering, op, left, right, axes, may_tile=may_tile)
+            sides = graph.convert(left, dtype), graph.convert(right, dtype)
             if dtype.is_float:
                 total = graph.compute("fma", dtype, *sides, total)
             else:
@@ -112,6 +142,15 @@ class Batch:
             total = reductions.fold(graph, add, total, [self.axis])
         return rounded(lowering, op, total)
 
+    def _are_matrices(self, left: Node, right: Node, summed: Sequence[Var]) -> bool:
+        """Whether each has one axis of its own in a tile. Both may have the items besides."""
+        assert self.tiles is not None
+        rows, columns = ((side.axes & self.tiles.axes.keys()) - {*summed} for side in (left, right))
+        if len(summed) > 1 or rows & columns or min(left.dtype.bits, right.dtype.bits) < 16:
+            return False
+        counts = sorted((len(own), self.axis in side.axes) for own, side in ((rows, left), (columns, right)))
+        return counts == [(0, True), (1, False)] or len(rows) == len(columns) == 1
+
     def scatter(self, lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:
         """As a value: each update in turn is combined with the element if it lands there."""
         if op.shape.is_tuple:
@@ -119,6 +158,8 @@ class Batch:
         graph, update = lowering.graph, op.operands[2]
         value = yield Request(op.operands[0], index, guard)
         share = self.share(update.dims)
+        if share.tiled:
+            raise Refusal("its body scatters wide rows into an array that is in registers")
         for position in share.indices():
             target, inside = yield from updates.scatter_target(lowering, op, position)
             if not set(share.batched.values()) <= {at for at, wanted in zip(target, index) if at == wanted}:
@@ -133,9 +174,16 @@ class Batch:
 
     def _terms(self, dims: Sequence[int], index: Index, guard: Guard, *, may_span: bool) -> tuple[Share, Guard]:
         """The terms that one item combines. A result that all items share may have its terms spread among them."""
-        if not may_span or self.axis in axes_of(index):
-            return Batch.of(()).share(dims), guard
-        return self.share(dims), tuple(expr for expr in guard if self.axis not in axes_of([expr]))
+        batched = {}
+        if may_span and self.axis not in axes_of(index):
+            batched, guard = self._batched(dims), tuple(expr for expr in guard if self.axis not in axes_of([expr]))
+        own = [dim for dim, size in enumerate(dims) if dim not in batched and size > 1]
+        is_wide = any(dims[dim] >= WIDE for dim in own) or math.prod(dims[dim] for dim in own) > MAX_UNROLLED
+        return Share(tuple(dims), batched, self._axes(dims, own * is_wide, axes_of([*index, *guard]))), guard
+
+
+def _shortest_first(terms: Share) -> list[Var]:
+    return sorted(terms.tiled.values(), key=lambda axis: axis.size)
 
 
 def _tree(graph: Graph, combiner: str, values: list[Node]) -> Node:

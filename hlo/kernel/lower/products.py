@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from hlo.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, PRED, S8, S32, DType
-from hlo.indexing import ZERO, Expr, Index
+from hlo.indexing import ZERO, Expr, Index, Var
 from hlo.ir import Instruction
 from hlo.kernel.ir import Compute, Dot, Guard, Node, Precision
 from hlo.kernel.lower.arithmetic import rounded
@@ -128,10 +128,12 @@ def _matrix_operands(graph: Graph, left: Node, right: Node, total: DType) -> tup
     return graph.convert(left, common), graph.convert(right, common)
 
 
-def _sum_of_products(lowering: Lowering, op: Instruction, left: Node, right: Node, inner: Index) -> Node:
-    graph, axes = lowering.graph, sorted(axes_along(lowering, inner), key=lambda axis: axis.size < _SHORTEST_DOT)
+def sum_of_products(
+    lowering: Lowering, op: Instruction, left: Node, right: Node, axes: Sequence[Var], *, may_tile: bool = True
+) -> Node:
+    graph, axes = lowering.graph, sorted(axes, key=lambda axis: axis.size < _SHORTEST_DOT)
     total = total_type(op)
-    is_matrix = bool(axes) and axes[0].size >= _SHORTEST_DOT and axes[0] in left.axes & right.axes
+    is_matrix = may_tile and bool(axes) and axes[0].size >= _SHORTEST_DOT and axes[0] in left.axes & right.axes
     is_matrix = is_matrix and bool(left.axes - right.axes - {*axes} and right.axes - left.axes - {*axes})
     if is_matrix and (sides := _matrix_operands(graph, left, right, total)):
         precision = _precision(lowering, op, op.shape.size * math.prod(axis.size for axis in axes))
@@ -150,7 +152,7 @@ def _dot(lowering: Lowering, dot: Instruction, index: Index, guard: Guard) -> St
     inner = inner_index(lowering, dot, index, guard, contracted_dims(dot))
     left = yield Request(dot.operands[0], dot_operand_index(dot, 0, index, inner), guard)
     right = yield Request(dot.operands[1], dot_operand_index(dot, 1, index, inner), guard)
-    return _sum_of_products(lowering, dot, left, right, inner)
+    return sum_of_products(lowering, dot, left, right, axes_along(lowering, inner))
 
 
 def _convolution(lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:
@@ -175,7 +177,7 @@ def _convolution(lowering: Lowering, op: Instruction, index: Index, guard: Guard
     taps = [dim.size - 1 - within if dim.reversed else within for within, dim in zip(offset, window)]
     kernel_dims = (labels.kernel_input_feature, labels.kernel_output_feature, *labels.kernel_spatial)
     right = yield Request(kernel, _arranged(kernel_dims, (feature, output_feature, *taps)), guard)
-    return _sum_of_products(lowering, op, left, right, inner)
+    return sum_of_products(lowering, op, left, right, axes_along(lowering, inner))
 
 
 RULES: dict[str, Rule] = {"dot": _dot, "convolution": _convolution}

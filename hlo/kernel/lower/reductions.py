@@ -111,7 +111,7 @@ def _is_position(node: Node) -> bool:
     return node.dtype.is_integer and isinstance(node.inputs[0] if converted else node, IndexValue)
 
 
-def _combine(
+def combine(
     graph: Graph, op: Instruction, values: Sequence[Node], initials: Sequence[Node], axes: Sequence[Var]
 ) -> Node:
     computation = op.attributes["to_apply"]
@@ -157,7 +157,7 @@ def _reduce(lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> 
     values = []
     for operand in op.operands[: len(initials)]:
         values.append((yield Request(operand, reduced_operand_index(op, index, inner), guard)))
-    return _combine(lowering.graph, op, values, initials, axes_along(lowering, inner))
+    return combine(lowering.graph, op, values, initials, axes_along(lowering, inner))
 
 
 def _reduce_window(lowering: Lowering, op: Instruction, index: Index, guard: Guard) -> Steps:
@@ -178,7 +178,7 @@ def _reduce_window(lowering: Lowering, op: Instruction, index: Index, guard: Gua
         values, inside = yield from elements(inner)
         fills = [identity(graph, simple, graph.widen(values[0]).dtype)] if simple else initials
         values = [graph.where(inside, graph.convert(value, fill.dtype), fill) for value, fill in zip(values, fills)]
-        return _combine(graph, op, values, initials, axes_along(lowering, inner))
+        return combine(graph, op, values, initials, axes_along(lowering, inner))
     totals = [graph.widen(initials[0])] if simple else initials
     for offset in itertools.product(*map(range, sizes)):
         values, inside = yield from elements(tuple(map(constant, offset)))

@@ -160,6 +160,7 @@ def _dynamic_update_slice(lowering: Lowering, updated: Instruction, index: Index
     origin = yield from clamped_starts(lowering, starts, target.dims, update.dims)
     source = tuple(expr - start for expr, start in zip(index, origin))
     inside = tuple(side for expr, size in zip(source, update.dims) for side in (expr, size - 1 - expr))
+    source = tuple(expr if size > 1 else ZERO for expr, size in zip(source, update.dims))
     return (yield from guarded(lowering, Request(update, source, guard), inside, (yield Request(target, index, guard))))
 
 
