@@ -50,7 +50,7 @@ def test_the_runs_of_a_split_sum_do_not_each_repeat_other_work():
         return jnp.sin(x.reshape(4096, 64, 3, 2).max(3)).mean()
 
     module = hlo.parse(trace_to_hlo(jax.value_and_grad(loss), jax.ShapeDtypeStruct((4096, 64, 6), jnp.float32)))
-    codes = compiled(module, threads=1).program.codes
+    codes = compiled(module, threads=1, vector_bits=256).program.codes
     split = [code.source for code in codes if f"{code.name}_combine" in {other.name for other in codes}]
     assert any("sin_f32" in source for source in split)
     assert not any("sin_f32" in source and "cos_f32" in source for source in split)

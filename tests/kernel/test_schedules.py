@@ -1,5 +1,6 @@
 """Programs that reach each kind of schedule, against NumPy; and what their PTX must look like."""
 
+import math
 import re
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 import hlo
 from bench import suite
 from hlo.backends.compile import compile_module
-from hlo.backends.triton.schedule import plain
+from hlo.backends.triton.schedule import plain, ranking
 from hlo.backends.triton.toolchain.build import build
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.kernel.analysis.accesses import contiguous_run
@@ -276,3 +277,14 @@ def test_an_array_whose_rows_are_gathered_keeps_each_row_together():
     pipeline.optimize(module, for_h100())
     (features,) = (op for op in module.entry.instructions if op.opcode == "fusion" and 4096 in op.dims)
     assert features.dims[features.shape.layout[0]] == 128
+
+
+def test_a_long_kernel_gets_no_candidate_with_many_elements_to_a_thread():
+    def likelihood(x):
+        return sum(jax.lax.lgamma(x + shift) + jax.lax.digamma(x * shift) for shift in (1.0, 2.0)).sum(1)
+
+    module, options = hlo.parse(trace_to_hlo(likelihood, jax.ShapeDtypeStruct((8, 2_000_000), jnp.float32))), for_h100()
+    pipeline.optimize(module, options)
+    (fusion,) = (op for op in module.entry.instructions if op.opcode == "fusion")
+    schedules = [plan.stages[0].schedule for plan in ranking.plans(lower_fusion(fusion), options.target, strict=False)]
+    assert max(math.prod(schedule.blocks.values()) // (32 * schedule.num_warps) for schedule in schedules) <= 8

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -11,13 +12,14 @@ from operator import attrgetter
 from hlo.backends.triton import cost
 from hlo.backends.triton.loop_cost import trip_seconds
 from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, pointwise, vector
-from hlo.backends.triton.schedule.plan import Offer, Plan
+from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.kernel.analysis.structure import work
-from hlo.kernel.ir import Kernel, Load, Refusal
+from hlo.kernel.ir import Compute, Kernel, Load, Node, Refusal
 from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window
 from hlo.kernel.transform.renumbering import in_memory_order
 from hlo.kernel.transform.rewrites import without_dots
+from hlo.ops import OPS
 from hlo.passes.target import CostModel, Target
 
 # Gives its offers, the likeliest first, or none if it does not serve the kernel.
@@ -26,6 +28,7 @@ Family = Callable[[Kernel, GpuTarget], Iterable[Offer]]
 _SECONDS = attrgetter("seconds")
 _SUMS_SLOWDOWN = 2  # against the cost model, of a product that threads work out by themselves
 _MODELS_DIFFER = 1.4  # by up to this, without either being wrong; and layouts are yet to be chosen
+_MOST_INSTRUCTIONS = 10_000  # of a runner-up. Building takes seconds at this size, and over a minute at four times it
 _WORTH_ASKING = 4  # launches; asking the schedules about a shorter kernel gains too little for the time that it takes
 
 
@@ -75,7 +78,20 @@ def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
     first = next(offers, None)
     if first is None:
         return plain.plans(without_dots(kernel), target)
-    return (offer.plan for offer in chain([first], offers))
+    budget = max(_MOST_INSTRUCTIONS, _instructions(first.plan))
+    return (offer.plan for offer in chain([first], offers) if _instructions(offer.plan) <= budget)
+
+
+def _instructions(plan: Plan) -> int:
+    """About how many its longest kernel has. Each of a thread's elements gets its own copy of every op."""
+
+    def each(node: Node) -> float:
+        return OPS[node.opcode].flops * (4 if node.dtype.bits > 32 else 1) if isinstance(node, Compute) else 2
+
+    def copies(node: Node, schedule: Schedule) -> int:
+        return schedule.unrolled * -(-math.prod(map(schedule.block, node.axes)) // (32 * schedule.num_warps))
+
+    return int(max(sum(each(x) * copies(x, schedule) for x in kernel.nodes) for kernel, schedule in plan.stages))
 
 
 def _offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
