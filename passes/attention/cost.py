@@ -29,6 +29,7 @@ class Proposal(NamedTuple):
     depths: tuple[int, ...]  # of the products that make scores
     widths: tuple[int, ...]  # of those that read them
     ops: float = 0  # elementwise, for each score
+    side_bytes: int = 0  # of other arrays as large as the scores, which every pass reads again
 
     @staticmethod
     def of(scores: Scores) -> Proposal:
@@ -41,6 +42,7 @@ class Proposal(NamedTuple):
             depths=tuple(math.prod(contracted_dims(op)) for op in sources),
             widths=tuple(free_size(op, 1 - (scores.side(op) or 0)) for op in sums),
             ops=sum(min(OPS[op.opcode].flops, 4) for op in scores.index if op.opcode in ELEMENTWISE),
+            side_bytes=sum(op.shape.nbytes for op in scores.side_inputs()),
         )
 
     def is_faster(self, target: Target) -> bool:
@@ -68,6 +70,7 @@ class Proposal(NamedTuple):
             for width in (*self.depths, *self.widths)
         )
         between = trips_through_memory * len(self.depths) + len(self.depths) - 1
+        products += self.side_bytes / target.bytes_per_second
         return (products + max(between * memory, self._elementwise(target))) / _EFFICIENCY
 
     def _recomputed(self, target: Target) -> float:
@@ -78,6 +81,7 @@ class Proposal(NamedTuple):
         length = self.keys if self._passes == 1 else min(self.rows, self.keys)
         matrix = sum(self._product(width, target) for width in widths) * (1 + _START / max(length, _TILE))
         operands = sum(self._operands(width, target) for width in (*self.depths, *self.widths))
+        operands += self._passes * runs * self.side_bytes / target.bytes_per_second
         return (matrix + operands) / _EFFICIENCY + self._elementwise(target) * (self._passes + 1) / 2
 
     def _product(self, width: int, target: Target) -> float:

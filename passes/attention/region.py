@@ -37,6 +37,12 @@ class Scores:
         users = dict.fromkeys(user for op in self.index for user in op.users if user not in self.index)
         return [user for user in users if self.is_row_reduction(user) or self.side(user) is not None]
 
+    def side_inputs(self) -> list[Instruction]:
+        """The arrays in memory that have an element for each score, such as the saved input of an activation."""
+        reached = post_order(list(self.index), _same_size_operands)
+        is_free = _SAME_SIZE | {"broadcast", "iota"}
+        return [op for op in reached if op not in self.index and op.opcode not in is_free]
+
     def is_row_reduction(self, op: Instruction) -> bool:
         if op.opcode != "reduce" or op.shape.is_tuple or not simple_combiner(op.attributes["to_apply"]):
             return False

@@ -123,3 +123,18 @@ def test_the_scores_of_a_long_batch_are_shared_out_and_stay_on_the_matrix_units(
     making_scores = [code for code in codes if code.name.startswith("matmul") and code.name.endswith("kernel")]
     assert making_scores
     assert all("tl.dot" in code.source and code.grid >= 64 for code in making_scores)
+
+
+def test_scores_are_stored_if_each_pass_would_read_another_array_of_their_size():
+    def backward(dy, w2, w1, x, saved):
+        hidden = (dy @ w2) * jnp.tanh(saved)
+        return hidden @ w1, hidden.T @ x
+
+    def is_fused(saved):
+        dims = (200_000, 128), (128, 512), (512, 128), (200_000, 128)
+        module = hlo.parse(trace_to_hlo(backward, *(jax.ShapeDtypeStruct(d, jnp.bfloat16) for d in dims), saved))
+        pipeline.optimize(module, for_h100())
+        return all(op.shape.nbytes < 200_000 * 512 for op in module.entry.instructions if op.opcode == "fusion")
+
+    assert is_fused(jax.ShapeDtypeStruct((512,), jnp.bfloat16))
+    assert not is_fused(jax.ShapeDtypeStruct((200_000, 512), jnp.bfloat16))
