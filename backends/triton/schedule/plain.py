@@ -34,7 +34,7 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import Kernel, Load, Reduce, Sort
+from hlo.kernel.ir import AxisOp, Kernel, Load, Reduce, Sort
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
@@ -44,6 +44,7 @@ _SORTED_PER_WARP = 1024
 _LARGE_OUTER_PRODUCT = 1 << 23  # elements
 _LEAST_SHARING = 16  # uses of each element of an outer product's factor
 _MOST_CTAS = 1 << 14  # that a split makes; more would only take longer to start
+_LONG_ROW = 512  # elements; a tile takes several shorter rows anyway
 _ROW_FOR_ONE_THREAD = 8
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one CTA, past which a second launch costs less than the wait
@@ -98,7 +99,7 @@ def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[
         yield from (apart, plan) if 2 * plan.stages[0].schedule.ctas <= target.units else (plan, apart)
     else:
         yield plan
-    if max(sum(map(traffic, kernel.accesses)), *map(work, kernel.axis_ops)) >= _WORTH_TUNING:
+    if max(sum(map(traffic, kernel.accesses)), sum(map(work, kernel.axis_ops))) >= _WORTH_TUNING:
         if not structure.resident and points(structure.sequential) <= _ROW_FOR_ONE_THREAD:
             yield Plan((pointwise.stage(kernel, target, structure.parallel),))
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
@@ -168,12 +169,21 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
             rows += [_Choice(tile=8192, least_rows=4), _Choice(tile=8192, least_rows=2)]
         return rows
     usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
+    if _rows_share_loads(kernel, main):
+        usual.insert(1, _Choice(least_rows=16))
     if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
     small = _Choice(tile=1024, per_thread=4)
     is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
     return [small, *usual] if is_crowded else [*usual, small]
+
+
+def _rows_share_loads(kernel: Kernel, main: AxisOp) -> bool:
+    """Whether a CTA with one row would read more of what all rows need than of its own, as for pairwise distances."""
+    along = [access for access in kernel.accesses if main.axis in access.axes]
+    shared = sum(x.dtype.itemsize for x in along if points(x.axes) >= _LEAST_SHARING * x.buffer.size)
+    return shared >= 2 * (sum(x.dtype.itemsize for x in along) - shared) and main.axis.size >= _LONG_ROW
 
 
 def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: _Choice, *, packed: bool) -> Plan:
