@@ -27,7 +27,7 @@ LIMITS = {
     "solve": Limits(4, 64, 32 << 10, "cublas"),
     "lu": Limits(4, 64, 32 << 10, "cusolver"),
     "qr": Limits(3, 128, 64 << 10, "cusolver"),
-    "eigh": Limits(3, 32, 8 << 10, "cusolver"),
+    "eigh": Limits(3, 16, 8 << 10, "cusolver"),  # at 32 rows, cuSOLVER is three times as fast
     "svd": Limits(3, 32, 16 << 10, "cusolver"),
 }
 
