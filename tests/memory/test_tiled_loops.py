@@ -56,6 +56,8 @@ def assert_agrees(name: str, sizes: tuple[int, int, int], executable, tolerance:
 )
 def test_a_tiled_loop_agrees_with_jax(name, backend, sizes, precision, tolerance, monkeypatch):
     monkeypatch.setattr(fusion, "separate_seconds", lambda *_: math.inf)
+    monkeypatch.setattr(loop_cost, "_MAX_NODES", 0)  # rules out the unrolled forms, which suit the smallest sizes
+    monkeypatch.setattr(loop_cost, "_MAX_WIDE_REGISTERS", 0)
     executable = compiled(name, sizes, backend, precision)
     assert_agrees(name, sizes, executable, tolerance)
     assert is_one_kernel(executable)

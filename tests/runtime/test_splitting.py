@@ -37,7 +37,8 @@ def two_passes(x):
 
 
 def in_a_loop(x, w):
-    return jax.lax.fori_loop(0, 3, lambda _, x: normalised_product(x, w), x)
+    """Its rows change places, so the loop is not one kernel."""
+    return jax.lax.fori_loop(0, 3, lambda _, x: normalised_product(x[::-1], w), x)
 
 
 PROGRAMS = {
