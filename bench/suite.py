@@ -39,9 +39,10 @@ SETS = {
     "assorted": list(assorted.WORKLOADS),
     "networks": list(networks.WORKLOADS),
     "linalg": list(linalg.WORKLOADS),
-    "real": list(real.WORKLOADS),
+    "real": [*real.ml.PROGRAMS, *real.science.PROGRAMS],
     "real_ml": list(real.ml.PROGRAMS),
     "real_science": list(real.science.PROGRAMS),
+    "varied": list(real.varied.PROGRAMS),
     "cliffs": list(cliffs.PROGRAMS),
     "all": list(BUILDERS),
     "cpu": [

@@ -10,10 +10,10 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 
-from bench.real import ml, science
+from bench.real import ml, science, varied
 from bench.workloads import Workload
 
-PROGRAMS = ml.PROGRAMS | science.PROGRAMS
+PROGRAMS = ml.PROGRAMS | science.PROGRAMS | varied.PROGRAMS
 
 
 def packages() -> Path:
