@@ -10,10 +10,10 @@ multiplied by a `Dot`, so every rounding is explicit, and so is every fused mult
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
-from functools import cache, cached_property
-from typing import Any, ClassVar, Literal, NamedTuple
+from functools import cache, cached_property, wraps
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from hlo.errors import UnsupportedError
 from hlo.indexing import Expr, Var
 from hlo.ir import post_order
 
+T = TypeVar("T")
 Guard = tuple[Expr, ...]  # holds where every expression is at least zero
 
 
@@ -270,6 +271,7 @@ class Kernel:
     axes: tuple[Var, ...]  # from major to minor, by and large; none has size 1
     stores: tuple[Store, ...]
     split: Split | None = None  # its `part` is among the axes
+    analyses: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
     def over(axes: Iterable[Var], stores: Iterable[Node], split: Split | None = None) -> Kernel:
@@ -317,6 +319,19 @@ class Kernel:
             arguments = " ".join(show(value) for value in shown if value is not None and show(value) != "()")
             lines.append(f"{name}: {node.dtype} = {type(node).__name__.lower()} {arguments}")
         return "\n".join(lines)
+
+
+def once_per_kernel(analysis: Callable[[Kernel], T]) -> Callable[[Kernel], T]:
+    """Keeps an analysis's result with the kernel, which never changes."""
+
+    @wraps(analysis)
+    def cached(kernel: Kernel) -> T:
+        if analysis not in kernel.analyses:
+            kernel.analyses[analysis] = analysis(kernel)
+        result: T = kernel.analyses[analysis]
+        return result
+
+    return cached
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from hlo.indexing import Var
-from hlo.kernel.ir import AxisOp, Compute, Constant, Dot, Kernel, Node, Reduce, Store
+from hlo.kernel.ir import AxisOp, Compute, Constant, Dot, Kernel, Node, Reduce, Store, once_per_kernel
 
 _SHORT_LOOP = 16384  # elements
 
@@ -28,6 +28,7 @@ def work(axis_op: AxisOp) -> int:
     return points(axis_op.axes | {axis_op.axis})
 
 
+@once_per_kernel
 def analyse(kernel: Kernel) -> Structure:
     """An axis is parallel unless it is reduced, or the largest axis op would be repeated along it."""
     axis_ops = kernel.axis_ops
@@ -39,10 +40,10 @@ def analyse(kernel: Kernel) -> Structure:
     sequential = tuple(axis for axis in kernel.axes if axis not in parallel)
     crossings = {(axis_op.axis, free) for axis_op in axis_ops for free in axis_op.axes}
     resident = {axis_op.axis for axis_op in axis_ops if axis_op.keeps_axis}
-    for number, a in enumerate(sequential):
-        for b in sequential[:number]:
-            if (a, b) in crossings and (b, a) in crossings:
-                resident.add(min(a, b, key=lambda axis: axis.size))
+    numbers = {axis: number for number, axis in enumerate(sequential)}
+    for a, b in crossings:
+        if (b, a) in crossings and numbers.get(a, -1) > numbers.get(b, len(numbers)):
+            resident.add(min(a, b, key=lambda axis: axis.size))
     candidates = [] if kernel.split else [axis for axis in sequential if axis in bound and axis not in resident]
     splittable = tuple(axis for axis in candidates if _can_split(kernel, axis))
     return Structure(parallel, sequential, tuple(axis for axis in sequential if axis in resident), splittable)
@@ -116,7 +117,8 @@ def _can_split(kernel: Kernel, axis: Var) -> bool:
     return True
 
 
-def online_sums(kernel: Kernel) -> dict[Node, Reduce]:
+@once_per_kernel
+def online_sums(kernel: Kernel) -> Mapping[Node, Reduce]:
     """The sums of `exp(x - max(x)) * w`, each with its maximum.
 
     Such a sum can share a loop with the maximum, if it is rescaled whenever the running maximum grows.
