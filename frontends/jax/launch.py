@@ -65,7 +65,7 @@ def lower_launch(context: mlir.LoweringRuleContext, *operands: Any, executable: 
     with saving_reproducer(original, executable.backend, executable.options):
         loaded = interface.load_native(executable.backend, program, device)
     context.module_context.add_keepalive(loaded)
-    arena = [jax.core.ShapedArray((program.arena_bytes,), np.dtype(np.uint8))] if program.arena_bytes else []
+    arena = [jax.core.ShapedArray((loaded.arena_bytes,), np.dtype(np.uint8))] if loaded.arena_bytes else []
     call = jax.ffi.ffi_lowering(loaded.ffi_target, operand_output_aliases=dict(program.aliases))
     return call(context.replace(avals_out=[*results, *arena]), *operands, **loaded.ffi_attributes)[: len(results)]
 

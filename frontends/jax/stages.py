@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from hlo.backends.interface import platform_of
 from hlo.errors import ArgumentError, UnsupportedError
 from hlo.evaluate import Array
 from hlo.frontends.jax import private as jax_private
@@ -151,8 +152,11 @@ class Compiled:
         sizes: Any = self._compiled.memory_analysis()
         arenas = [executable.program.arena_bytes for executable in self._survey.executables if executable.program]
         analysis = MemoryAnalysis(*(getattr(sizes, name) for name in MemoryAnalysis._fields))
-        # Where there are several parts, XLA's figure has their arenas and the values that pass between them.
-        return analysis._replace(temp_size_in_bytes=max(arenas, default=0)) if self._survey.is_whole else analysis
+        if self._survey.is_whole:
+            return analysis._replace(temp_size_in_bytes=max(arenas, default=0))
+        # XLA's figure has the values that pass between the parts and, on a GPU, their arenas.
+        is_on_cpu = all(platform_of(executable.backend) == "cpu" for executable in self._survey.executables)
+        return analysis._replace(temp_size_in_bytes=analysis.temp_size_in_bytes + is_on_cpu * max(arenas, default=0))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file from which `hlo.load` makes a callable, without the function's source."""

@@ -115,14 +115,14 @@ class Launch:
         on_gpu = self.device.type == "cuda"
         loaded = load_native(self.executable.backend, program, index or 0)
         pack = struct.Struct(f"{len(program.parameter_bytes) + len(program.result_bytes) + 1}P").pack
-        arena_sizes = (program.arena_bytes,)
+        arena_sizes = (loaded.arena_bytes,)
         context = ctypes.c_void_p(driver.get_device(index).context) if on_gpu else None
 
         def run(inputs: list[Tensor], results: list[Tensor], addresses: list[int]) -> None:
+            if context is None:
+                return loaded.launch(pack(*addresses, *map(_address, results), 0), None)
             arena = empty(arena_sizes, (1,), torch.uint8)
             slots = pack(*addresses, *map(_address, results), _address(arena))
-            if context is None:
-                return loaded.launch(slots, None)
             # Autograd's threads start with no context, and the default stream names none.
             driver.call("cuCtxSetCurrent", context)
             return loaded.launch(slots, torch._C._cuda_getCurrentRawStream(index))

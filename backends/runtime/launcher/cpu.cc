@@ -1,10 +1,10 @@
 // Runs a program of C kernels, loops and conditionals included, in one native call. cpu.py describes it.
 #include <dlfcn.h>
-#include <sys/mman.h>
 
 #include <cfenv>
 #include <cstdlib>
 
+#include "arenas.h"
 #include "entry.h"
 #include "pool.h"
 
@@ -82,22 +82,13 @@ class DefaultFloatingPoint {
   std::fenv_t saved_;
 };
 
-// The caller's allocator maps a large buffer afresh for each run. Touching it in small pages can take longer than
+// The caller's allocator maps a large result afresh for each run. Touching it in small pages can take longer than
 // the kernels do.
 struct FreshBuffer {
-  static constexpr uintptr_t kHugePage = 2 << 20;
   Place place;
   int64_t bytes;
 
   explicit FreshBuffer(Reader& in) : place(in), bytes(in.word()) {}
-
-  void ask_for_huge_pages(const Slots& slots) const {
-#ifdef MADV_HUGEPAGE
-    uintptr_t start = reinterpret_cast<uintptr_t>(place.in(slots));
-    uintptr_t first = (start + kHugePage - 1) & -kHugePage, last = (start + bytes) & -kHugePage;
-    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-  }
 };
 
 class CpuProgram : public Program {
@@ -105,13 +96,16 @@ class CpuProgram : public Program {
   explicit CpuProgram(Reader& in)
       : Program(in),
         constants_(aligned_copy(in.bytes()), std::free),
+        arena_bytes_(in.word()),
         fresh_(in.list<FreshBuffer>()),
         most_arguments_(in.word()),
         main_(in) {}
 
   void run(Slots& slots, void*) override {
     DefaultFloatingPoint environment;
-    for (const FreshBuffer& buffer : fresh_) buffer.ask_for_huge_pages(slots);
+    for (const FreshBuffer& buffer : fresh_) ask_for_huge_pages(buffer.place.in(slots), buffer.bytes);
+    Arena arena(slots.back() ? 0 : arena_bytes_);
+    if (!slots.back()) slots.back() = arena.start();
     slots.push_back(constants_.get());
     std::vector<void*> arguments(most_arguments_);
     main_.run(slots, arguments.data());
@@ -125,6 +119,7 @@ class CpuProgram : public Program {
   }
 
   std::unique_ptr<char, void (*)(void*)> constants_;
+  size_t arena_bytes_;
   std::vector<FreshBuffer> fresh_;
   size_t most_arguments_;
   Step::Sequence main_;

@@ -41,6 +41,7 @@ def describe(program: Program, functions: Mapping[Code, int]) -> bytes:
         out.place(buffer[0])
         out.word(buffer[1])
 
+    out.word(program.arena_bytes)
     out.each(_fresh_buffers(program), write_buffer)
     out.word(max((len(launch.arguments) for launch in launches(program.steps)), default=0))
     out.each(program.steps, write_step)
@@ -48,7 +49,7 @@ def describe(program: Program, functions: Mapping[Code, int]) -> bytes:
 
 
 def _fresh_buffers(program: Program) -> list[tuple[Place, int]]:
-    """The large buffers that are allocated for each run, with their sizes."""
+    """The large results that are allocated for each run, with their sizes."""
     donated = {result for _, result in program.aliases}
     results = [(Place("result", n), size) for n, size in enumerate(program.result_bytes) if n not in donated]
-    return [(place, size) for place, size in (*results, (Place("arena", 0), program.arena_bytes)) if size >= _LARGE]
+    return [(place, size) for place, size in results if size >= _LARGE]

@@ -73,7 +73,7 @@ inline XLA_FFI_Error* initialize_or_execute(XLA_FFI_CallFrame* frame) {
   auto append = [&](void* buffer) { slots.push_back(static_cast<char*>(static_cast<XLA_FFI_Buffer*>(buffer)->data)); };
   for (int64_t i = 0; i < frame->args.size; ++i) append(frame->args.args[i]);
   for (int64_t i = 0; i < frame->rets.size; ++i) append(frame->rets.rets[i]);
-  if (slots.size() + 1 == program->caller_slots) slots.push_back(nullptr);  // an empty arena is left out
+  if (slots.size() + 1 == program->caller_slots) slots.push_back(nullptr);  // see `LoadedProgram.arena_bytes`
   if (slots.size() != program->caller_slots) throw std::runtime_error("the call has the wrong number of buffers");
   if (frame->stage == XLA_FFI_ExecutionStage_INITIALIZE) {
     program->initialize(slots, stream.stream);

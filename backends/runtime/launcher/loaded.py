@@ -48,6 +48,11 @@ class LoadedProgram:
         weakref.finalize(self, self._library.hlo_release, self._handle).atexit = False
 
     @property
+    def arena_bytes(self) -> int:
+        """What a caller allocates for each run. With none it passes null: on a CPU the launcher has its own arenas."""
+        return self.program.arena_bytes if self._device else 0
+
+    @property
     def ffi_target(self) -> str:
         """For one `jax.ffi` call, whose operands are the parameters and whose results are the results and any arena."""
         return library.ffi_target(self.platform)
@@ -95,8 +100,8 @@ class LoadedProgram:
                 results[result][:] = parameters[parameter]
 
         reset()
-        buffers = [*parameters, *results, aligned_empty(self.program.arena_bytes)]
-        launch = self._launcher([buffer.ctypes.data for buffer in buffers], None)
+        buffers = [*parameters, *results]
+        launch = self._launcher([*(buffer.ctypes.data for buffer in buffers), 0], None)
         return Session(launch, lambda: None, lambda number: buffers[len(parameters) + number], reset)
 
     def _launcher(self, addresses: Sequence[int], stream: ctypes.c_void_p | None) -> Callable[[], None]:
