@@ -70,6 +70,11 @@ def host_target() -> CpuTarget:
         macros = ""
     bits = 512 if "__AVX512VL__" in macros and "__AVX512BW__" in macros else 256 if "__AVX2__" in macros else 128
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return cpu_target(cores, bits)
+
+
+def cpu_target(cores: int, bits: int) -> CpuTarget:
+    """A machine with vectors of so many bits, and this one's libraries."""
     ops = cores * _VECTOR_OPS_PER_SECOND * bits / 32
     bandwidth = min(cores * _BYTES_PER_SECOND, _MOST_BYTES_PER_SECOND)
     return CpuTarget(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hlo import indexing
 from hlo.backends.cpu.frame import Frame, Span, ceiling, cost
-from hlo.backends.cpu.values import Lanes, lane_stride
+from hlo.backends.cpu.lanes import Lanes, lane_stride
 from hlo.indexing import Expr, Var
 from hlo.kernel.ir import Buffer, Indirect, Load, Node, Store
 

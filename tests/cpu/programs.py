@@ -1,7 +1,6 @@
 """Programs that between them take every path of the C generator, with short tiles and partial vectors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from hlo.backends.compile import compile_module
-from hlo.backends.cpu import host_target
+from hlo.backends.cpu.host import cpu_target, host_target
 from hlo.backends.runtime.executable import Executable
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.ir import Module
@@ -117,6 +116,5 @@ def problem(name: str) -> tuple[Module, list[np.ndarray]]:
 
 def compiled(module: Module, *, threads: int, vector_bits: int | None = None) -> Executable:
     """For a machine that need not be this one: code for any number of threads and any vector width runs anywhere."""
-    host = host_target()
-    target = replace(host, units=threads, vector_bits=vector_bits or host.vector_bits)
+    target = cpu_target(threads, vector_bits or host_target().vector_bits)
     return compile_module(module, "cpu", Options(target=target))

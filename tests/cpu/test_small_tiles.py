@@ -1,13 +1,13 @@
 """Generated modules, with thresholds so low that small arrays are tiled, split, unrolled and shared by threads."""
 
 import os
-from dataclasses import replace
 from random import Random
 
 import pytest
 
-from hlo.backends import cpu
-from hlo.backends.cpu import locality, nest, products, tiling
+from hlo.backends.compile import options_for
+from hlo.backends.cpu import host, locality, nest, products, tiling
+from hlo.passes.options import Options
 from tests.properties import checks
 from tests.properties.generator import generate, scope
 
@@ -34,6 +34,7 @@ def test_results_do_not_depend_on_the_tiling(seed, monkeypatch):
     for module, values in THRESHOLDS.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
-    target = replace(cpu.host_target(), units=5)
-    monkeypatch.setattr(cpu, "host_target", lambda: target)
+    target = host.cpu_target(5, (128, 256, 512)[seed % 3])
+    monkeypatch.setattr(host, "cpu_target", lambda cores, bits: target)
+    assert options_for("cpu", Options()).target is target
     checks.assert_agrees(generate(Random(seed), scope.MEDIUM, None), "--backend=cpu")

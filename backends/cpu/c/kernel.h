@@ -2,6 +2,7 @@
 #pragma once
 
 #include "functions.h"
+#include "gather.h"
 #include "narrow.h"
 #include "routines.h"
 

@@ -75,15 +75,36 @@ MASKED_WHERE(64, u64, X86_MASKED_64)
 LOOPED_WHERE(64, u64)
 #endif
 
+// With mask registers, part of a vector costs no more than all of it.
+#if X86 && VECTOR_BYTES == 64 && !defined(__SANITIZE_ADDRESS__)
+#define IS_MASKED(width) (width < 64 || DOUBLES_FIT)
+#define STORE_FIRST(op, width, to, x, count) \
+  __asm__(op " %1, %0%{%2%}" : "+m"(*(char (*)[LANES * width / 8])to) : "v"(x), "Yk"((uint16_t)((1 << count) - 1)))
+INLINE void store8_masked(uint8_t *to, u32 x, int64_t count) { STORE_FIRST("vpmovdb", 8, to, x, count); }
+INLINE void store16_masked(uint16_t *to, u32 x, int64_t count) { STORE_FIRST("vpmovdw", 16, to, x, count); }
+INLINE void store32_masked(uint32_t *to, u32 x, int64_t count) { STORE_FIRST("vmovdqu32", 32, to, x, count); }
+#else
+#define IS_MASKED(width) 0
+#define store8_masked(to, x, count) (void)0
+#define store16_masked(to, x, count) (void)0
+#define store32_masked(to, x, count) (void)0
+#endif
+#if IS_MASKED(64)
+INLINE void store64_masked(uint64_t *to, u64 x, int64_t count) { STORE_FIRST("vmovdqu64", 64, to, x, count); }
+#else
+#define store64_masked(to, x, count) (void)0
+#endif
+
 #define PARTIAL(width, type) \
   INLINE type load##width##_first(const uint##width##_t *from, int64_t count) { \
     if (count >= LANES) return load##width(from); \
-    if (__builtin_constant_p(count)) return unrolled(type, lane < count ? from[lane] : 0); \
+    if (!IS_MASKED(width) && __builtin_constant_p(count)) return unrolled(type, lane < count ? from[lane] : 0); \
     return load##width##_where(from, convert(pred, lane_numbers(s32) < (int)count)); \
   } \
   INLINE void store##width##_first(uint##width##_t *to, type x, int64_t count) { \
     uint##width##_t elements[LANES]; \
     if (count >= LANES) return store##width(to, x); \
+    if (IS_MASKED(width)) return store##width##_masked(to, x, count); \
     store##width(elements, x); \
     __builtin_memcpy(to, elements, count * (width / 8)); \
   }

@@ -87,6 +87,9 @@ INLINE f64 blend_f64(s64 mask, f64 x, f64 y) { return BLEND_BITS(mask, x, y); }
 // Whether any lane of a comparison's result is true.
 #if X86 && VECTOR_BYTES == 32
 #define any(mask) ({ int r_; __asm__("vpmovmskb %1, %0" : "=r"(r_) : "x"(convert(pred, mask))); r_ != 0; })
+#elif X86
+#define any(mask) \
+  ({ uint16_t k_; s32 m_ = convert(s32, mask); __asm__("vptestmd %1, %1, %0" : "=Yk"(k_) : "v"(m_)); k_ != 0; })
 #else
 #define any(mask) ({ pred m_ = convert(pred, mask); int r_ = 0; each_lane(LANES) r_ |= m_[lane]; r_ != 0; })
 #endif
