@@ -7,8 +7,11 @@ limits fusion here is having enough tiles for the cores, and repeating little be
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
-from hlo.backends.cpu.tiling import LONGEST_SUM
+from hlo.backends.cpu.host import vector_bits
+from hlo.backends.cpu.tiling import LONGEST_SUM, choose_tiling
+from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import bytes_moved, contiguous_run, traffic
 from hlo.kernel.analysis.structure import analyse, points, separable_axes, shares_out_all, work
 from hlo.kernel.ir import AxisOp, Compute, Dot, Kernel, Load, Node, Refusal, Store
@@ -34,6 +37,9 @@ def seconds(kernel: Kernel, target: Target) -> float:
     dots = kernel.dots
     ops = sum(_ops(node) * -(-points(set(tiled) - node.axes) // _ACROSS_TILE) for node in kernel.nodes)
     flops = sum(2 * work(dot) for dot in dots)
+    if thin := _thin_tiles(kernel, target):
+        ops += sum(_repeated_ops(node, thin) for node in kernel.nodes)
+        flops = sum(2 * work(dot) * max(_idle_lanes(dot, thin), 1) for dot in dots)
     bandwidth = target.bytes_per_second * (_CACHE_SPEEDUP if nbytes < _SHARED_CACHE_BYTES else 1)
     # A core overlaps little of its arithmetic with its waits for memory, so the times add.
     alone = target.units * (ops / target.ops_per_second + flops / target.matrix_flops_per_second + nbytes / bandwidth)
@@ -55,6 +61,31 @@ def seconds(kernel: Kernel, target: Target) -> float:
     elif splittable:
         tiles *= max(1, max(axis.size for axis in splittable) / 32)
     return target.launch_seconds + alone / min(max(tiles, 1), target.units)
+
+
+def _thin_tiles(kernel: Kernel, target: Target) -> dict[Var, int]:
+    """Short extents that suit the largest product, as along its batch, but may not suit the others."""
+    if len(kernel.dots) < 2:
+        return {}
+    extents = choose_tiling(kernel, target, vector_bits(target) // 32).extents
+    return {axis: extent for axis, extent in extents.items() if extent < _FEWEST_ROWS}
+
+
+def _repeated_ops(node: Node, thin: Mapping[Var, int]) -> float:
+    """What it takes to compute a value again, or to pack an operand again, in each tile along an axis that it lacks."""
+
+    def repeats(value: Node) -> int:
+        return math.prod(-(-axis.size // extent) for axis, extent in thin.items() if axis not in value.axes) - 1
+
+    if isinstance(node, Dot):
+        return sum(2 * points(side.axes) * repeats(side) for side in node.inputs)
+    return _ops(node) * repeats(node)
+
+
+def _idle_lanes(dot: Dot, thin: Mapping[Var, int]) -> float:
+    """How many times longer a product takes because a tile has few of its rows or columns."""
+    sides = (dot.axes - side.axes for side in dot.inputs)
+    return max(min(points(own), _FEWEST_ROWS) / math.prod(thin.get(axis, axis.size) for axis in own) for own in sides)
 
 
 def _ops(node: Node) -> float:

@@ -20,7 +20,7 @@ from hlo.errors import UnsupportedError
 from hlo.indexing import Var
 from hlo.ir import Instruction
 from hlo.kernel.analysis.structure import points
-from hlo.kernel.ir import Kernel, Node
+from hlo.kernel.ir import Compute, Kernel, Node
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform import rewrites as transform
 from hlo.kernel.transform.jamming import jammed_interleaving
@@ -28,6 +28,7 @@ from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
 _ELEMENTARY_CALL = re.compile(r"\b(?:exp|exp2|expm1|tanh|logistic|log|log2|log1p|sin|cos|erf)_f(?:32|64)\(")
+_SCALAR_BYTES = 8
 _MOST_INLINED = 48  # of those in a kernel; each takes gcc as long as a hundred lines of arithmetic
 
 
@@ -42,13 +43,20 @@ def generate(fusion: Instruction, options: Options) -> FusionCode:
 
 
 def _loop(loop: LoopKernel, name: str, options: Options) -> FusionCode:
-    lanes = _lanes(loop.nodes, options)
+    # One item of integers is faster in general registers, where addresses are formed too.
+    is_scalar = loop.items is None and not any(isinstance(x, Compute) and _has_floats(x) for x in loop.inside)
+    lanes = 1 if is_scalar else _lanes(loop.nodes, options)
     tiles = tiling.loop_tiling(loop, options.target, lanes, lanes * repeat.vectors_at_once(loop, lanes))
     frame = _frame(loop.flat, options, lanes, tiles.workers)
+    frame.vector_bytes = _SCALAR_BYTES if is_scalar else frame.vector_bytes
     with _each_tile(frame, loop.flat, tiles):
         repeat.write_loop(frame, loop)
     sums = (_plain(total, f"{name}_sum", options, loop.scratch_bytes) for total in loop.sums)
     return _in_sequence([_finish(frame, loop.flat, name, loop.scratch_bytes), *sums])
+
+
+def _has_floats(node: Node) -> bool:
+    return any(value.dtype.is_float for value in (node, *node.inputs))
 
 
 def _plain(kernel: Kernel, name: str, options: Options, used_bytes: int) -> FusionCode:

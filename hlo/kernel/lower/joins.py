@@ -24,6 +24,8 @@ def is_even_join(region: Region) -> bool:
         return False
     (dim,) = root.attributes["dimensions"]
     sizes: list[int] = [operand.dims[dim] * shape.strides[dim] for operand in root.operands]
+    if max(sizes) < _SHORTEST_RUN and sum(sizes) == shape.size:  # a few short pieces, each stored once
+        return min(sizes) > 0
     return min(sizes) >= _SHORTEST_RUN and max(sizes) * len(sizes) <= _MOST_IDLE * sum(sizes)
 
 
