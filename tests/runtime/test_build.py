@@ -79,3 +79,14 @@ def test_a_missing_compiler_is_named_with_the_remedy(monkeypatch):
 def test_a_missing_gpu_is_named_with_the_remedy():
     with pytest.raises(SetupError, match=r"Install version 570|CUDA_VISIBLE_DEVICES"):
         gpu_target(99)
+
+
+@pytest.mark.parametrize(
+    ("shape", "accesses", "is_skipped"),
+    [("128", 2, True), ("256", 200, False), ("4x32", 2, False), ("4x32", 200, True), ("8x32", 200, False)],
+)
+def test_coalescing_is_skipped_only_with_one_element_a_thread(shape, accesses, is_skipped):
+    from hlo.backends.triton.toolchain import worker
+
+    ttir = f"%1 = tt.load %0 : tensor<{shape}x!tt.ptr<f32>>\n" * accesses
+    assert worker._needs_no_coalescing(ttir, warps=4) == is_skipped

@@ -127,6 +127,13 @@ def test_each_mode_keeps_its_budget_and_tunes_once(square, races, device, settin
     assert races == ([tried] if tried > 1 else [])
 
 
+@pytest.mark.parametrize(("mode", "winner"), [("default", 0), ("max-autotune", 1)])
+def test_a_kernel_that_builds_slowly_has_rivals_only_on_request(square, races, mode, winner):
+    candidates = [candidate("x" + " +\n        tl.load(source + i, i < 0, 0)" * 500), candidate()]
+    options = Options(dataclasses.replace(H100, device=0), mode=mode)
+    assert choose.choose({square: 1}, lambda *_: iter(candidates), options) == {square: candidates[winner]}
+
+
 @pytest.mark.parametrize(("results", "winner"), [("abb", 2), ("abc", 0), ("ab", 0), ("aab", 1)])
 def test_the_first_candidate_is_dropped_only_if_all_others_agree_against_it(
     square, races, results, winner, monkeypatch

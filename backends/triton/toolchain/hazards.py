@@ -17,7 +17,9 @@ def disassemble(cubin: bytes, nvdisasm: str) -> list[str]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        text = subprocess.run([nvdisasm, "-c", file.name], capture_output=True, text=True, check=True).stdout
+        # Its analysis of data flow takes a quarter of the time, and only names the targets of indirect jumps.
+        command = [nvdisasm, "--print-code", "--no-dataflow", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return [re.sub(r"/\*\w+\*/", "", line).strip() for line in text.splitlines()]
 
 

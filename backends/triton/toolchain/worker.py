@@ -9,6 +9,7 @@ import gc
 import io
 import json
 import linecache
+import math
 import os
 import re
 import select
@@ -31,6 +32,7 @@ from triton.compiler.compiler import ASTSource, make_backend
 from hlo.backends.triton.toolchain import faults, forking, hazards, repairs
 
 _LEAST_FREE_BYTES = 1 << 20
+_MANY_ACCESSES = 128  # coalescing takes a second for this many, and half a minute for 600
 # Where a GPU has no instructions for f8, our kernels only move its bits.
 _OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
 _TENSOR_MEMORY_COLUMNS = 512  # that a multiprocessor has, from sm_100 on
@@ -61,9 +63,14 @@ def _check_products(ptx: str, cubin: bytes) -> None:
             raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{found[0]}`")
 
 
-def _has_one_element_a_thread(ttir: str, warps: int) -> bool:
-    shapes = set(re.findall(r"tensor<((?:\d+x)+)", ttir))
-    return all(shape.count("x") == 1 and int(shape[:-1]) <= 32 * warps for shape in shapes)
+def _needs_no_coalescing(ttir: str, warps: int) -> bool:
+    """With one element a thread there are no vectors to form.
+
+    The pass still decides which dimension of a tile runs along a warp, which is worth its time in a short kernel.
+    """
+    shapes = [list(map(int, shape.split("x"))) for shape in set(re.findall(r"tensor<(\d+(?:x\d+)*)x", ttir))]
+    is_long = len(re.findall(r"tt\.(?:load|store) ", ttir)) >= _MANY_ACCESSES
+    return all(math.prod(shape) <= 32 * warps and (len(shape) == 1 or is_long) for shape in shapes)
 
 
 @contextlib.contextmanager
@@ -95,7 +102,7 @@ def _run_stages(request: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     metadata = {"target": target, **options.__dict__}
     outputs: dict[str, Any] = {}
     for stage, lower in stages.items():
-        is_by_lane = stage == "ttgir" and _has_one_element_a_thread(str(module), options.num_warps)
+        is_by_lane = stage == "ttgir" and _needs_no_coalescing(str(module), options.num_warps)
         with _without_coalescing() if is_by_lane else contextlib.nullcontext():
             module = lower(module, metadata)
         if stage == "ptx":

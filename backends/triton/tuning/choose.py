@@ -33,6 +33,7 @@ _EXTRA_IN_SECOND_ROUND = 2
 _MOST_CANDIDATES = 7
 _SMALLEST_SHARE = 0.005  # of the program's time, below which a fusion is not tuned
 _SMALLEST_STAKE = 0.004  # likewise, for a fusion's time over the square of a candidate's rank
+_MOST_LOADS_BY_LINES = 200_000  # Triton walks a kernel for each load; past this, each rival takes several seconds
 
 _TOO_LITTLE_WORK = 1 << 18  # operations; a kernel with fewer cannot take much longer than its launch
 _LONG_KERNEL = 300  # nodes; unless it has this many, which one thread may have to go through in turn
@@ -153,7 +154,8 @@ def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[
     else:
         total = sum(contest.seconds for contest in contests)
         large = [contest for contest in contests if contest.seconds >= _SMALLEST_SHARE * total]
-        turns = [(contest.seconds / rank**2, contest) for contest in large for rank in range(1, _MOST_CANDIDATES)]
+        quick = [contest for contest in large if not _builds_slowly(contest.entrants[0])]
+        turns = [(contest.seconds / rank**2, contest) for contest in quick for rank in range(1, _MOST_CANDIDATES)]
         budget = per_worker * build.worker_count()
         for stake, contest in sorted(turns, key=lambda turn: -turn[0]):
             for entrant in itertools.islice(contest.further, int(budget > 0 and stake >= _SMALLEST_STAKE * total)):
@@ -164,6 +166,11 @@ def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[
         offers = (*matmul_candidates(contest.fusion, options), *convolution_candidates(contest.fusion, options))
         contest.entrants = list(dict.fromkeys([*contest.entrants, *offers]))
     return contests
+
+
+def _builds_slowly(code: FusionCode) -> bool:
+    sources = (call.code.source for call in code.calls if isinstance(call.code, TritonCode))
+    return any(source.count("tl.load(") * source.count("\n") > _MOST_LOADS_BY_LINES for source in sources)
 
 
 def _key(contest: _Contest, ordinal: int, cold: bool) -> str:
