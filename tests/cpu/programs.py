@@ -30,6 +30,11 @@ def stencil(x):
     return y, (x * y).sum()
 
 
+def tally(x):
+    places = (x * 9).astype(int)
+    return lax.fori_loop(0, len(x), lambda i, counts: counts.at[places[i]].add(i).at[i].max(3), jnp.zeros(len(x), int))
+
+
 def attention(q, k, v):
     return jax.nn.softmax(jnp.where(jnp.tri(q.shape[1], dtype=bool), q @ k.mT / 8, -jnp.inf)) @ v
 
@@ -103,6 +108,8 @@ PROGRAMS: dict[str, tuple[Callable[..., Any], Shapes]] = {
     "sort": (lambda x: (jnp.sort(x), jnp.argsort(x, 0)), [(53, 1501)]),
     "sort_by_three_keys": (lambda x: lax.sort(tuple(jnp.round(x)), num_keys=3), [(3, 2, 301)]),
     "counted_loop": (lambda x: lax.scan(lambda s, row: (jnp.sin(s) / 2 + row, s), x[0], x), [(50, 1003)]),
+    "coordinates": (lambda x: (x[:, 1:3] * x[:, :1], jnp.pad(x[::-1, 0], 1), x.T[:2] + x[0, :2, None]), [(1003, 3)]),
+    "integer_loop": (tally, [(301,)]),
     "mapped_while": (collatz, [(1003,)]),
 }
 

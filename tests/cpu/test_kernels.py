@@ -43,6 +43,23 @@ def codes(fn, *shapes, threads=4):
     return compiled(hlo.parse(text), threads=threads).program.codes
 
 
+def test_a_product_stays_out_of_one_whose_batch_is_its_columns():
+    def update(z, w, left):
+        return jnp.einsum("ikc,jkc->ijc", left, jnp.tanh(z @ w))
+
+    found = codes(update, (320, 320, 96), (96, 96), (320, 320, 96), threads=2)
+    assert [code.source.count("hlo_multiply") for code in found if "hlo_multiply" in code.source] == [1, 1]
+
+
+def test_a_chain_whose_steps_are_all_joined_is_computed_once():
+    def grow(y):
+        for _ in range(12):
+            y = jnp.concatenate([y, jnp.tanh(y[-2:])])
+        return y
+
+    assert sum(code.source.count("tanh_f32(") for code in codes(grow, (4,))) == 12
+
+
 def test_the_runs_of_a_split_sum_do_not_each_repeat_other_work():
     def loss(x):
         x -= jax.nn.logsumexp(x, (1, 2), keepdims=True)
