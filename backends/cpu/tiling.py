@@ -27,7 +27,7 @@ _SHORTEST_RUN = 32
 _DOT_ROWS, _DOT_COLUMNS = 96, 512  # from matmul
 _ROWS_AT_ONCE = 6  # in the innermost loop of a product
 _MOST_PARTIALS = 1 << 21
-_SHORTEST_GATHERED_ROW = 3
+_SHORTEST_ROW, _SHORTEST_GATHERED_ROW = 8, 3
 _CHEAP_FLOPS = 4
 _SHORTEST_SPLIT = 64
 _USUAL_TRIPS = 16
@@ -72,7 +72,7 @@ def without_divisions(kernel: Kernel, lanes: int) -> Kernel:
     """Cuts axes where the addresses do. A dot is faster with its rows on one axis, and leaves this to its nests."""
     whole = {c.axis for c in kernel.axis_ops}.union(*[c.axes for c in kernel.axis_ops if isinstance(c, Dot)])
     pending = [axis for axis in kernel.axes if axis not in whole]
-    least = min(lanes, _SHORTEST_GATHERED_ROW) if _mostly_gathers(kernel) else lanes
+    least = _shortest_row(kernel, lanes)
     while pending:
         axis = pending.pop()
         if low := divisor_of(expressions(kernel.nodes), axis, [axis.size], least):
@@ -81,11 +81,13 @@ def without_divisions(kernel: Kernel, lanes: int) -> Kernel:
     return kernel
 
 
-def _mostly_gathers(kernel: Kernel) -> bool:
-    """If so, a short row is better read into part of a vector than lane by lane into a whole one."""
+def _shortest_row(kernel: Kernel, lanes: int) -> int:
+    """With little arithmetic, a short row is better read into part of a vector than lane by lane into a whole one."""
+    if any(isinstance(x, Compute) and OPS[x.opcode].flops > _CHEAP_FLOPS for x in kernel.nodes):
+        return lanes
     loads = (access for access in kernel.accesses if isinstance(access, Load))
     gathers = any(isinstance(v, Indirect) and v.node.axes for load in loads for v in load.address.variables)
-    return gathers and not any(isinstance(x, Compute) and OPS[x.opcode].flops > _CHEAP_FLOPS for x in kernel.nodes)
+    return min(lanes, _SHORTEST_GATHERED_ROW if gathers else _SHORTEST_ROW)
 
 
 def traffic_along(kernel: Kernel, axis: Var) -> int:
