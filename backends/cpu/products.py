@@ -48,7 +48,17 @@ def sides_of(dot: Dot, kernel: Kernel, lanes: int) -> Sides:
         return min(points(sides.columns), lanes - 1), is_plain, is_stored, latest
 
     orders = (dot.left, dot.right), (dot.right, dot.left)
-    return max((Sides(a, b, dot.axes - b.axes, dot.axes - a.axes) for a, b in orders), key=preference)
+    sides = max((Sides(a, b, dot.axes - b.axes, dot.axes - a.axes) for a, b in orders), key=preference)
+    if _transposes_for_few_rows(dot, sides, lanes):
+        return Sides(sides.right, sides.left, sides.columns, sides.rows)
+    return sides
+
+
+def _transposes_for_few_rows(dot: Dot, sides: Sides, lanes: int) -> bool:
+    """Whether packing a wide B operand would cost more than the product, as for `x @ w.T` in a decoding step."""
+    loads = [x for x in reachable([sides.right]) if isinstance(x, Load) and x.axes == sides.right.axes]
+    is_transposed = bool(loads) and all(load.address.stride(dot.axis) == 1 for load in loads)
+    return is_transposed and points(sides.rows) <= 2 * lanes and points(sides.columns) >= 16 * lanes
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ def write_dot(frame: Frame, dot: Dot, sides: Sides, fastest: Var | None) -> Loca
         right = _panels(frame, dot, columns, block if is_kept else None)
         with frame.out.block(f"if ({stale})") if stale else nullcontext():
             write_nest(frame, [dot.axis, *columns], saves=[(sides.right, right)])
-        left, left_row, left_step = _left(frame, dot, sides.left, rows)
+        left, left_row, left_step = _left(frame, dot, sides.left, rows, frame.volume(columns) <= right.width)
         fields = {
             "result": frame.pointer(result),
             "left": left,
@@ -137,13 +147,13 @@ def _panels(frame: Frame, dot: Dot, columns: list[Var], block: Var | None) -> _P
     return _Panels(buffer, origin, {dot.axis: width}, columns[0] if len(columns) == 1 else None, column, width, pitch)
 
 
-def _left(frame: Frame, dot: Dot, node: Node, rows: list[Var]) -> tuple[str, int, int]:
+def _left(frame: Frame, dot: Dot, node: Node, rows: list[Var], is_read_once: bool) -> tuple[str, int, int]:
     """A pointer to the A operand, and its strides along rows and depth."""
     held, row = frame.held.get(node), rows[-1] if rows else dot.axis
     if node.dtype is dot.dtype and len(rows) <= 1:
         if held and held.strides.get(dot.axis) == 1:
             return frame.pointer(held), held.strides.get(row, 0), 1
-        if not held and isinstance(node, Load) and (stride := _usable_row_stride(node, row, dot.axis)):
+        if not held and isinstance(node, Load) and (stride := _usable_row_stride(node, row, dot.axis, is_read_once)):
             return f"{frame.pointers[node.buffer]} + ({index(node.address.substitute(frame.starts()))})", stride, 1
     if _runs_along(frame, node, row) > _runs_along(frame, node, dot.axis):
         local = frame.local(dot.dtype, [dot.axis], rows)
@@ -153,12 +163,12 @@ def _left(frame: Frame, dot: Dot, node: Node, rows: list[Var]) -> tuple[str, int
     return frame.pointer(local), local.strides[row], local.strides[dot.axis]
 
 
-def _usable_row_stride(load: Load, row: Var, depth: Var) -> int | None:
-    """The stride of a plain matrix that can be read where it is, as its rows do not crowd one set of the cache."""
+def _usable_row_stride(load: Load, row: Var, depth: Var, is_read_once: bool) -> int | None:
+    """The stride of a plain matrix that can be read where it is. Rows that are read again must not crowd one set of the cache."""
     if load.guard or load.address.stride(depth) != 1 or any(isinstance(v, Indirect) for v in load.address.variables):
         return None
     stride = load.address.stride(row)
-    return stride if stride and stride * load.dtype.itemsize % 4096 else None
+    return stride if stride and (is_read_once or stride * load.dtype.itemsize % 4096) else None
 
 
 def _runs_along(frame: Frame, node: Node, axis: Var) -> int:

@@ -97,6 +97,7 @@ PROGRAMS: dict[str, tuple[Callable[..., Any], Shapes]] = {
         lambda x, w: lax.dot(*((9 * a).astype("int8") for a in (x, w)), preferred_element_type="int32"),
         [(33, 50), (50, 21)],
     ),
+    "few_rows_by_a_transpose": (lambda x, w: jnp.tanh(x @ w.T / 32), [(3, 1024), (301, 1024)]),
     "chained_products": (lambda x, v, w: jnp.tanh(x @ v / 8) @ w, [(203, 61), (61, 300), (300, 21)]),
     "attention": (attention, [(2, 301, 40)] * 3),
     "attention_gradient": (jax.grad(lambda *qkv: (attention(*qkv) ** 2).sum(), (0, 1, 2)), [(2, 203, 24)] * 3),

@@ -43,6 +43,11 @@ def codes(fn, *shapes, threads=4):
     return compiled(hlo.parse(text), threads=threads).program.codes
 
 
+def test_few_rows_read_transposed_weights_where_they_are():
+    (code,) = codes(lambda x, w: x @ w.T, (4, 1024), (4096, 1024), threads=2)
+    assert ".left = in" in code.source and ".left_row = 1024," in code.source
+
+
 def test_a_product_stays_out_of_one_whose_batch_is_its_columns():
     def update(z, w, left):
         return jnp.einsum("ikc,jkc->ijc", left, jnp.tanh(z @ w))
