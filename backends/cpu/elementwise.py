@@ -267,7 +267,9 @@ _FLOAT: dict[str, Rule] = {
     **_NUMBER,
     **{opcode: f"{name}_{{T}}({{0}})" for opcode, name in _VECTOR_FUNCTIONS.items()},
     **{name: _scalar(f"__builtin_{name}({{0}})") for name in _LIBRARY_FUNCTIONS},
-    "atan2": _scalar("__builtin_atan2({0}, {1})"),
+    "atan2": lambda op: (
+        op.format("atan2_f32({0}, {1})") if op.source is F32 else op.by_lane("__builtin_atan2({0}, {1})")
+    ),
     "ceil": "-floor_{T}(-{0})",
     "divide": "{0} / {1}",
     "erf": lambda op: op.format("erf_f32({0})") if op.source is F32 else op.by_lane("__builtin_erf({0})"),

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from hlo import indexing
 from hlo.backends.cpu.frame import Frame, Span, ceiling, cost
-from hlo.backends.cpu.lanes import Lanes, lane_stride
+from hlo.backends.cpu.lanes import Lanes, Window, lane_stride, window
 from hlo.indexing import Expr, Var
 from hlo.kernel.ir import Buffer, Indirect, Load, Node, Store
 
 _PAGE_BYTES = 4096
 _MISSED_COST = 8  # of a lane whose element is so far from the last that no prefetcher follows
 _TRANSPOSED_COST = 4
+_PERMUTED_COST = 3  # for each vector of a window
 _MOST_TRANSPOSED = 1 << 18  # elements, so that the copy stays in the cache
 _ACROSS_LANES_COST = 20
 
@@ -74,6 +75,13 @@ def _lane_stride(access: Load | Store, loop: Loop, lanes: int) -> int | None:
     return lane_stride(access.address, loop.variable, Var("lane", 0, min(lanes, loop.span.extent) - 1), start)
 
 
+def _window(load: Load, loop: Loop, lanes: int) -> Window | None:
+    lane = Var("lane", 0, min(lanes, loop.span.extent) - 1)
+    position = Var("vector", 0, loop.span.tiles(lanes) - 1).expr * lanes + lane.expr
+    indices = [v for v in load.address.variables if isinstance(v, Indirect) and loop.variable in v.node.axes]
+    return window(load.address.substitute({loop.variable: position}), load.buffer, lane, [lane, *indices], lanes)
+
+
 def is_consecutive(access: Load | Store, loop: Loop, lanes: int) -> bool:
     return _lane_stride(access, loop, lanes) == 1
 
@@ -100,6 +108,8 @@ def choose_vector(nodes: Sequence[Node], loops: Sequence[Loop], reduced: Var | N
             return 1
         if transposable(node, vector, loops):
             return _TRANSPOSED_COST
+        if isinstance(node, Load) and (near := _window(node, vector, lanes)):
+            return 1 + _PERMUTED_COST * -(-near.length // lanes)
         is_large = node.buffer.size > _MOST_TRANSPOSED
         misses = is_large and abs(node.address.stride(vector.variable) or 0) * node.dtype.itemsize >= _PAGE_BYTES // 2
         return lanes * (_MISSED_COST if misses else 2)

@@ -57,7 +57,7 @@ def sides_of(dot: Dot, kernel: Kernel, lanes: int) -> Sides:
 def _transposes_for_few_rows(dot: Dot, sides: Sides, lanes: int) -> bool:
     """Whether packing a wide B operand would cost more than the product, as for `x @ w.T` in a decoding step."""
     loads = [x for x in reachable([sides.right]) if isinstance(x, Load) and x.axes == sides.right.axes]
-    is_transposed = bool(loads) and all(load.address.stride(dot.axis) == 1 for load in loads)
+    is_transposed = bool(loads) and all(contiguous_run(load, dot.axis) >= min(lanes, dot.axis.size) for load in loads)
     return is_transposed and points(sides.rows) <= 2 * lanes and points(sides.columns) >= 16 * lanes
 
 

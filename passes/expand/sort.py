@@ -101,7 +101,7 @@ def _sort_one_end(
     ranges = [reader.attributes["slice"][dimension] for reader in slices]
     head, tail = max(part.limit for part in ranges), length - min(part.start for part in ranges)
     count, x, encode = min(head, tail), key.of(rows), key.encoding.encode
-    if not count or group_size(length, count) is None or not options.allows("sort_to_top_k", op):
+    if not count or group_size(length, count, options.target) is None or not options.allows("sort_to_top_k", op):
         return None
     if head <= tail:
         positions, edges = least(x, encode, count, options).positions, (0, length - count)

@@ -10,8 +10,10 @@ from hlo.passes.expand.sort_keys import Encoding
 from hlo.passes.expand.sort_rows import Sorted, pad_rows, sort_keys, take
 from hlo.passes.options import Options
 from hlo.passes.simplify.ranges import dtype_range
+from hlo.passes.target import Target
 
 _SHORT_ROW = 1024  # sorting this many takes about as long as one more kernel
+_SHORTEST_GROUPED = 96
 _GROUP_SIZES = (32, 16, 8)
 
 
@@ -28,8 +30,11 @@ def expand_top_k(module: Module, options: Options) -> bool:
     return expand(module, {"topk": top_k})
 
 
-def group_size(length: int, count: int) -> int | None:
+def group_size(length: int, count: int, target: Target) -> int | None:
     """How to group a row to find its `count` least elements, if that is quicker than sorting it."""
+    if target.has_cheap_steps:  # then all that matters is how many elements are sorted
+        size = min(_GROUP_SIZES, key=lambda size: length // size + size * count)
+        return size if length > 2 * size * count and length >= _SHORTEST_GROUPED else None
     size = next((size for size in _GROUP_SIZES if size * count <= _SHORT_ROW), _GROUP_SIZES[-1])
     return size if length > max(_SHORT_ROW, 2 * size * count) else None
 
@@ -41,7 +46,7 @@ def least(x: Expr, encode: Callable[[Expr], Expr], count: int, options: Options)
     are sorted.
     """
     *batch, length = x.dims
-    keys, size = encode(x), group_size(length, count)
+    keys, size = encode(x), group_size(length, count, options.target)
     if size is None:
         (keys,), positions = sort_keys(keys, options)
     else:

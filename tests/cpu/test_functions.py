@@ -58,6 +58,23 @@ def test_accuracy(name, vector_bits):
 
 
 @pytest.mark.parametrize("vector_bits", [None, 128])
+def test_accuracy_of_atan2(vector_bits):
+    spread, edges = samples(np.dtype(np.float32)), np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3e38])
+    y = np.concatenate([spread, spread, np.repeat(edges, len(edges))])
+    x = np.concatenate([np.roll(spread, 1), spread[::-1], np.tile(edges, len(edges))])
+    shape = f"f32[{x.size}]"
+    text = f"main {{ y = {shape} parameter(0)\n x = {shape} parameter(1)\n ROOT r = {shape} atan2(y, x) }}"
+    (got,) = compiled(hlo.parse(text), threads=1, vector_bits=vector_bits)(y, x)
+    with np.errstate(all="ignore"):
+        exact = np.arctan2(y.astype(np.float64), x.astype(np.float64))
+        ulps = np.abs(got - exact) / np.spacing(np.abs(exact).astype(np.float32))
+    is_number = ~np.isnan(exact)
+    assert ulps[is_number].max() <= MOST_ULPS
+    np.testing.assert_array_equal(np.isnan(got), ~is_number)
+    np.testing.assert_array_equal(np.signbit(got[is_number]), np.signbit(exact[is_number]))
+
+
+@pytest.mark.parametrize("vector_bits", [None, 128])
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [

@@ -79,3 +79,18 @@ FUNCTION f32 erf_f32(f32 x) {
   f32 erfc = (1 + small_expm1_f32(rest)) * two_to_f32(shifted);
   return copysign_f32(blend_f32(size < 1, near, 1 - erfc), x);
 }
+
+FUNCTION f32 atan2_f32(f32 y, f32 x) {
+  f32 rise = abs_f32(y), run = abs_f32(x);
+  s32 is_steep = rise > run;
+  f32 slope = blend_f32(is_steep, run, rise) / blend_f32(is_steep, rise, run);
+  slope = blend_f32(rise == run, blend_f32(run == 0, run, splat(f32, 1)), slope);  // two zeros, or two infinities
+  f32 square = slope * slope;
+  f32 tail = polynomial(f32, square, -0.33333153f, 0.19993773f, -0.14211056f, 0.10666004f, -0.075522125f,
+                        0.043211836f, -0.016367912f, 0.002920688f);
+  f32 angle = fma_f32(slope * square, tail, slope);
+  // Each constant has a second term, for what f32 lacks of it.
+  angle = blend_f32(is_steep, 0x1.921fb6p+0f - (angle + 0x1.777a5cp-25f), angle);
+  angle = blend_f32((s32)x < 0, 0x1.921fb6p+1f - (angle + 0x1.777a5cp-24f), angle);
+  return copysign_f32(angle, y);
+}
