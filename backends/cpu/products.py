@@ -164,7 +164,7 @@ def _left(frame: Frame, dot: Dot, node: Node, rows: list[Var], is_read_once: boo
 
 
 def _usable_row_stride(load: Load, row: Var, depth: Var, is_read_once: bool) -> int | None:
-    """The stride of a plain matrix that can be read where it is. Rows that are read again must not crowd one set of the cache."""
+    """The stride of a matrix that can be read where it is. Rows that are read again must not crowd a cache set."""
     if load.guard or load.address.stride(depth) != 1 or any(isinstance(v, Indirect) for v in load.address.variables):
         return None
     stride = load.address.stride(row)

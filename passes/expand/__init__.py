@@ -3,6 +3,7 @@
 from hlo.passes.expand.batch_norm import expand_batch_norm
 from hlo.passes.expand.bitcast_convert import expand_bitcast_convert
 from hlo.passes.expand.complex_types import expand_complex
+from hlo.passes.expand.convolutions import expand_convolutions
 from hlo.passes.expand.cumulative import expand_cumulative
 from hlo.passes.expand.empty import eliminate_empty_arrays
 from hlo.passes.expand.fft import expand_fft
@@ -36,6 +37,7 @@ PASSES: dict[str, Pass] = {
     "fft-expander": expand_fft,
     "rng-bit-generator-expander": expand_rng_bit_generator,
     "select_and_scatter_expander": expand_select_and_scatter,
+    "convolution-col2im": expand_convolutions,
     "dot-strength-reduction": expand_short_dots,
     "complex-expander": expand_complex,
     "bitcast_dtypes_expander": expand_bitcast_convert,
