@@ -279,7 +279,7 @@ _FLOAT: dict[str, Rule] = {
     "power": lambda op: op.by_lane("__builtin_powf({0}, {1})" if op.source is F32 else "__builtin_pow({0}, {1})"),
     "real": "{0}",
     "reduce-precision": _reduce_precision,
-    "remainder": _scalar("__builtin_fmod({0}, {1})"),
+    "remainder": "fmod_{T}({0}, {1})",
     "rsqrt": "1 / sqrt_{T}({0})",
 }
 RULES = {"pred": _ANY | _PRED, "signed": _ANY | _INTEGER, "unsigned": _ANY | _INTEGER, "float": _ANY | _FLOAT}

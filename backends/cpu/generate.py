@@ -27,7 +27,7 @@ from hlo.kernel.transform.jamming import jammed_interleaving
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 
-_ELEMENTARY_CALL = re.compile(r"\b(?:exp|exp2|expm1|tanh|logistic|log|log2|log1p|sin|cos|erf|atan2)_f(?:32|64)\(")
+_ELEMENTARY_CALL = re.compile(r"\b(?:exp|exp2|expm1|tanh|logistic|log|log2|log1p|sin|cos|erf|atan2|fmod)_f(?:32|64)\(")
 _SCALAR_BYTES = 8
 _MOST_INLINED = 48  # of those in a kernel; each takes gcc as long as a hundred lines of arithmetic
 

@@ -58,6 +58,23 @@ def test_accuracy(name, vector_bits):
 
 
 @pytest.mark.parametrize("vector_bits", [None, 128])
+@pytest.mark.parametrize("name", ["f32", "f64"])
+def test_a_remainder_is_exact(name, vector_bits):
+    spread = samples(np.dtype(f"float{name[1:]}"))
+    periods = spread[10_000:50_000]
+    multiples = periods * np.arange(len(periods), dtype=spread.dtype)  # whose quotients round either way
+    x = np.concatenate([spread, multiples, np.nextafter(multiples, 0), np.nextafter(periods, 0)])
+    y = np.concatenate([np.roll(spread, 1), periods, periods, periods])
+    shape = f"{name}[{x.size}]"
+    text = f"main {{ x = {shape} parameter(0)\n y = {shape} parameter(1)\n ROOT r = {shape} remainder(x, y) }}"
+    (got,) = compiled(hlo.parse(text), threads=1, vector_bits=vector_bits)(x, y)
+    with np.errstate(all="ignore"):
+        exact = np.fmod(x, y)
+    np.testing.assert_array_equal(got, exact)
+    np.testing.assert_array_equal(np.signbit(got[exact == 0]), np.signbit(exact[exact == 0]))
+
+
+@pytest.mark.parametrize("vector_bits", [None, 128])
 def test_accuracy_of_atan2(vector_bits):
     spread, edges = samples(np.dtype(np.float32)), np.float32([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 1e-45, 3e38])
     y = np.concatenate([spread, spread, np.repeat(edges, len(edges))])

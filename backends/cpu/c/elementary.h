@@ -119,6 +119,19 @@ FUNCTION real name(cos)(real x) {
   return __builtin_expect(any(size > (scalar)SINE_LIMIT), 0) ? name(large_sine)(x, cosine, 1) : cosine;
 }
 
+static __attribute__((noinline, cold, unused)) real name(any_fmod)(real x, real y) {
+  return lanewise(real, LANES, libm(fmod)(x[lane], y[lane]));
+}
+
+// Exact. While the quotient's whole part fits the mantissa, rounding can only make it one too large.
+FUNCTION real name(fmod)(real x, real y) {
+  real size = name(abs)(x), period = name(abs)(y), times = name(floor)(size / period);
+  times = choose(multiply_add(-times, period, size) < 0, times - 1, times);
+  word is_usual = (word)((times < (scalar)(1ull << MANTISSA)) & (period < INFINITE));
+  if (__builtin_expect(any(~is_usual), 0)) return name(any_fmod)(x, y);
+  return name(copysign)(multiply_add(-times, period, size), x);
+}
+
 #undef real
 #undef word
 #undef scalar
