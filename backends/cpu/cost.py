@@ -36,7 +36,7 @@ def seconds(kernel: Kernel, target: Target) -> float:
     tiled, nbytes = separable_axes(kernel), bytes_moved(kernel)
     dots = kernel.dots
     ops = sum(_ops(node) * -(-points(set(tiled) - node.axes) // _ACROSS_TILE) for node in kernel.nodes)
-    flops = sum(2 * work(dot) for dot in dots)
+    flops: float = sum(2 * work(dot) for dot in dots)
     if thin := _thin_tiles(kernel, target):
         ops += sum(_repeated_ops(node, thin) for node in kernel.nodes)
         flops = sum(2 * work(dot) * max(_idle_lanes(dot, thin), 1) for dot in dots)

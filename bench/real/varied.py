@@ -5,6 +5,7 @@ dimensions by, and returns a function and its arguments.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -77,7 +78,7 @@ def optimistix_curve_fits(shrink: int, random: Random) -> Built:
 
     def fit(y: Array) -> Array:
         residuals = lambda p, _: p[0] * jnp.exp(-p[1] * times) + p[2] - y  # noqa: E731
-        solver = optimistix.LevenbergMarquardt(1e-4, 1e-4)
+        solver: Any = optimistix.LevenbergMarquardt(1e-4, 1e-4)
         return optimistix.least_squares(residuals, solver, jnp.ones(3), max_steps=20, throw=False).value
 
     return jax.vmap(fit), 2 * jnp.exp(-1.5 * times) + 0.5 + random.normal((1024 // shrink, 64), std=0.01)
@@ -248,9 +249,12 @@ def evosax_cma_es(shrink: int, random: Random) -> Built:
 def equinox_gru_grad(shrink: int, random: Random) -> Built:
     import equinox as eqx
 
+    def step(cell: Any, h: Array, x: Array) -> Any:
+        return (cell(x, h),) * 2
+
     def loss(cells: Any, x: Array) -> Array:
         for cell in cells:
-            x = lax.scan(lambda h, x, cell=cell: (cell(x, h),) * 2, jnp.zeros(cell.hidden_size), x)[1]
+            x = lax.scan(partial(step, cell), jnp.zeros(cell.hidden_size), x)[1]
         return jnp.mean(x**2)
 
     cells = [eqx.nn.GRUCell(width, 96, key=jax.random.key(width)) for width in (24, 96)]
@@ -345,7 +349,7 @@ def special_functions(shrink: int, random: Random) -> Built:
 def random_variates(shrink: int, random: Random) -> Built:
     def draw(key: Array, x: Array) -> Any:
         keys, rates = jax.random.split(key, 4), jnp.exp(x)
-        draws = jax.random.gamma(keys[0], rates), jax.random.poisson(keys[1], 4 * rates)
+        draws = [jax.random.gamma(keys[0], rates), jax.random.poisson(keys[1], 4 * rates)]
         draws += jax.random.truncated_normal(keys[2], x, x + 1), jax.random.permutation(keys[3], x)[: len(x) // 2]
         return [jnp.mean(values**2) for values in draws]
 

@@ -44,7 +44,7 @@ def _gains(op: Instruction) -> bool:
     direct = op.shape.size // outputs * taps * inputs * (outputs + _GATHERING)
     shifted = products * (inputs + _STORING) + op.shape.size * taps * _SHIFTING
     fits = products * total_type(op).itemsize <= _MOST_MEMORY * max(image.shape.nbytes, op.shape.nbytes, _SMALL_BYTES)
-    return fits and direct >= max(_LEAST_GAIN * shifted, _FEWEST_MULTIPLY_ADDS)
+    return bool(fits and direct >= max(_LEAST_GAIN * shifted, _FEWEST_MULTIPLY_ADDS))
 
 
 def _col2im(op: Instruction, image: Expr, kernel: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hlo.indexing import Var
@@ -118,7 +118,7 @@ def _can_split(kernel: Kernel, axis: Var) -> bool:
 
 
 @once_per_kernel
-def online_sums(kernel: Kernel) -> Mapping[Node, Reduce]:
+def online_sums(kernel: Kernel) -> dict[Node, Reduce]:
     """The sums of `exp(x - max(x)) * w`, each with its maximum.
 
     Such a sum can share a loop with the maximum, if it is rescaled whenever the running maximum grows.
