@@ -157,6 +157,7 @@ class Site:
             kind = bits_type(access.dtype)
             return f"({value} & convert({kind}, {mask}))" if mask else value
         shared, own = self._parted(address)
+        shared, own = shared + own.low, own - own.low  # the C compiler is told that nothing below the pointer is read
         if not _fits_a_lane(own):
             return None
         return f"gather{bits}({pointer} + ({index(shared, self.names)}), {self._by_lane(own)}, {mask or _EVERY_LANE})"

@@ -20,6 +20,7 @@ def irregular(x, table, places):
     return (
         x.ravel()[1::2],
         x.ravel()[::-3],
+        x.ravel()[::-9],
         x + x[:, :1],
         x[:, 1:4] * table[:3],
         jnp.pad(x[:, :2], ((0, 0), (3, 2)), constant_values=7) + x[:, :1],

@@ -1,4 +1,5 @@
-// Loads and stores of elements that are not consecutive. `at` has each lane's offset, which is signed.
+// Loads and stores of elements that are not consecutive. `at` has each lane's offset: signed, but in a gather never
+// negative.
 //
 // Filling a vector lane by lane is what a kernel takes longest to compile, so one instruction does it where there is one.
 #pragma once
