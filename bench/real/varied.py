@@ -1,4 +1,4 @@
-"""More programs from third-party packages and from JAX's own library, at sizes that take a CPU 10 to 500 ms.
+"""More programs from third-party packages and from JAX's own library, at sizes that take a CPU milliseconds.
 
 They were written to try the compiler on code that it was not tuned for. A builder is given what to divide its long
 dimensions by, and returns a function and its arguments.
