@@ -36,10 +36,9 @@ def seconds(kernel: Kernel, target: Target) -> float:
     tiled, nbytes = separable_axes(kernel), bytes_moved(kernel)
     dots = kernel.dots
     ops = sum(_ops(node) * -(-points(set(tiled) - node.axes) // _ACROSS_TILE) for node in kernel.nodes)
-    flops: float = sum(2 * work(dot) for dot in dots)
     if thin := _thin_tiles(kernel, target):
         ops += sum(_repeated_ops(node, thin) for node in kernel.nodes)
-        flops = sum(2 * work(dot) * max(_idle_lanes(dot, thin), 1) for dot in dots)
+    flops = sum(2 * work(dot) * max(_idle_lanes(dot, thin), 1) for dot in dots)
     bandwidth = target.bytes_per_second * (_CACHE_SPEEDUP if nbytes < _SHARED_CACHE_BYTES else 1)
     # A core overlaps little of its arithmetic with its waits for memory, so the times add.
     alone = target.units * (ops / target.ops_per_second + flops / target.matrix_flops_per_second + nbytes / bandwidth)

@@ -113,7 +113,7 @@ class Site:
     def mask(self, expr: Expr) -> str:
         """The lanes in which it is not negative."""
         if self.at(expr).low >= 0:
-            return "splat(pred, -1)"
+            return _EVERY_LANE
         return f"convert(pred, {self.vector(expr, index_type(expr.low, expr.high).name)} >= 0)"
 
     def _by_lane(self, placed: Expr) -> str:

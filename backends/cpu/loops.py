@@ -70,16 +70,20 @@ def loops_over(frame: Frame, axes: Iterable[Var], exprs: Sequence[Expr]) -> tupl
     return loops, positions
 
 
+def _any_vector(loop: Loop, lanes: int) -> tuple[Var, Expr]:
+    """A lane, and the step at which its vector starts."""
+    return Var("lane", 0, min(lanes, loop.span.extent) - 1), Var("vector", 0, loop.span.tiles(lanes) - 1).expr * lanes
+
+
 def _lane_stride(access: Load | Store, loop: Loop, lanes: int) -> int | None:
-    start = Var("vector", 0, loop.span.tiles(lanes) - 1).expr * lanes
-    return lane_stride(access.address, loop.variable, Var("lane", 0, min(lanes, loop.span.extent) - 1), start)
+    return lane_stride(access.address, loop.variable, *_any_vector(loop, lanes))
 
 
 def _window(load: Load, loop: Loop, lanes: int) -> Window | None:
-    lane = Var("lane", 0, min(lanes, loop.span.extent) - 1)
-    position = Var("vector", 0, loop.span.tiles(lanes) - 1).expr * lanes + lane.expr
-    indices = [v for v in load.address.variables if isinstance(v, Indirect) and loop.variable in v.node.axes]
-    return window(load.address.substitute({loop.variable: position}), load.buffer, lane, [lane, *indices], lanes)
+    lane, start = _any_vector(loop, lanes)
+    address = load.address.substitute({loop.variable: start + lane.expr})
+    indices = [v for v in address.variables if isinstance(v, Indirect) and loop.variable in v.node.axes]
+    return window(address, load.buffer, lane, [lane, *indices], lanes)
 
 
 def is_consecutive(access: Load | Store, loop: Loop, lanes: int) -> bool:
