@@ -7,13 +7,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import get_args
 from unittest import mock
 
 from bench import processes, pytorch, suite, table
-from bench.trial import OURS, Plan, Row
+from bench.trial import OURS, Plan, Row, job
 from hlo.backends.interface import backend_names
 from hlo.passes.options import Mode, Numerics
 
@@ -46,9 +45,9 @@ def _cold_and_warm(names: list[str], plan: Plan, patience: float) -> Iterator[Ro
     alone = replace(plan, peers=False, check=False, torch_modes=(), profile=False)
     for name in names:
         with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, HLO_CACHE_DIR=folder):
-            (row,) = processes.run([name], plan, 1, patience)
+            (row,) = processes.run([job(name, plan)], 1, patience)
             if not row.failure:
-                (warm,) = processes.run([name], alone, 1, patience)
+                (warm,) = processes.run([job(name, alone)], 1, patience)
                 row.failure = warm.failure
                 if not warm.failure:
                     row.compile_seconds["warm"] = warm.compile_seconds[OURS]
@@ -92,8 +91,9 @@ def main() -> int:
     )
     print(table.header(), flush=True)
     rows = []
-    run = _cold_and_warm if given.cold else partial(processes.run, jobs=given.jobs)
-    for row in run(names, plan, patience=given.patience):
+    jobs = [job(name, plan) for name in names]
+    run = _cold_and_warm(names, plan, given.patience) if given.cold else processes.run(jobs, given.jobs, given.patience)
+    for row in run:
         rows.append(row)
         print(table.render(row), flush=True)
         if given.json:

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from bench import accuracy, extra, suite, workloads
 from bench.estimates import estimate_us
+from bench.processes import Job
 from bench.timing import Contender, microseconds
 from hlo import hlo_jit
 from hlo.backends.runtime.activity import compiling
@@ -60,6 +61,10 @@ class Row:
     floor_us: float | None = None
     device_us: float | None = None
     profile: list[dict[str, Any]] = field(default_factory=list)
+
+
+def job(name: str, plan: Plan) -> Job[Row]:
+    return Job(name, partial(Trial, name, plan), Row, is_cold=name in suite.FIRST_CALLS and not plan.warm)
 
 
 class Trial:

@@ -2,31 +2,17 @@
 
 import argparse
 import json
-import multiprocessing
-import os
 import statistics
-import sys
-import tempfile
-import traceback
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import asdict
 from operator import attrgetter
-from pathlib import Path
 
-from bench.pytorch.trial import EAGER, GRAPHS, INDUCTOR, OURS, Plan, Row, measure
+from bench import processes
+from bench.pytorch.trial import EAGER, GRAPHS, INDUCTOR, OURS, Plan, Row, job
 
 _KERNELS_SHOWN = 30
 _PEERS = {"eager": EAGER, "default": INDUCTOR, "reduce-overhead": GRAPHS}
 _ROUNDING_OF_F32 = 1e-5  # an error below this is no fault, however exact eager PyTorch happens to be
-
-
-def _measured(name: str, plan: Plan) -> Row:
-    try:
-        return measure(name, plan)
-    except Exception as error:
-        print(f"{name}: {traceback.format_exc(limit=-8)}", file=sys.stderr, flush=True)
-        return Row(name, failure=f"{type(error).__name__}: {error}".splitlines()[0])
 
 
 def _speedup(row: Row) -> float | None:
@@ -62,15 +48,13 @@ def run(names: Sequence[str], given: argparse.Namespace) -> int:
         check=not (given.no_check or given.quick),
         profile=given.profile,
         warm=given.warm,
-        lock=os.environ.get("HLO_BENCH_LOCK") or str(Path(tempfile.gettempdir(), f"hlo-bench-{os.getuid()}.lock")),
     )
     rows = []
-    with ProcessPoolExecutor(given.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for future in as_completed([pool.submit(_measured, name, plan) for name in names]):
-            rows.append(future.result())
-            print(_render(rows[-1]), flush=True)
-            if given.json:
-                given.json.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n", encoding="utf-8")
+    for row in processes.run([job(name, plan) for name in names], given.jobs, given.patience):
+        rows.append(row)
+        print(_render(row), flush=True)
+        if given.json:
+            given.json.write_text(json.dumps([asdict(row) for row in rows], indent=1) + "\n", encoding="utf-8")
     if speedups := [speedup for row in rows if not _is_inaccurate(row) and (speedup := _speedup(row))]:
         mean, least = statistics.geometric_mean(speedups), min(speedups)
         device = next(row.device for row in rows if row.device)

@@ -1,8 +1,6 @@
 """One model under each contender: its first call, error, peak memory and time."""
 
 import copy
-import os
-import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from filelock import FileLock
 
+from bench.processes import Job, lock
 from bench.pytorch.models import MODELS
 from bench.timing import Contender, microseconds
 from hlo.frontends.torch.backend import compile_graph
@@ -29,7 +27,6 @@ class Plan:
     check: bool
     profile: bool
     warm: bool
-    lock: str
 
 
 @dataclass
@@ -44,31 +41,38 @@ class Row:
     profile: list[tuple[str, float, int]] = field(default_factory=list)  # a kernel, its µs and its calls
 
 
-def measure(name: str, plan: Plan) -> Row:
-    with tempfile.TemporaryDirectory(prefix="hlo-bench-", ignore_cleanup_errors=True) as cache:
-        if not plan.warm:
-            os.environ.update(HLO_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
-        return _Trial(name, plan).run()
+def job(name: str, plan: Plan) -> Job[Row]:
+    return Job(name, partial(Trial, name, plan), Row, is_cold=not plan.warm)
 
 
-class _Trial:
+class Trial:
     def __init__(self, name: str, plan: Plan) -> None:
         self.plan, self.on_gpu = plan, torch.cuda.is_available()
         self.module, self.step = MODELS[name](not plan.small, "cuda" if self.on_gpu else "cpu")
         self.row = Row(name, torch.cuda.get_device_name() if self.on_gpu else "CPU")
+        self.contenders: dict[str, Contender] = {}
 
-    def run(self) -> Row:
-        wanted = self._reference() if self.plan.check else None
+    def prepare(self) -> None:
+        with lock("reference"):  # one at a time, as each can take a quarter of a GPU's memory
+            wanted = self._reference() if self.plan.check else None
+            self._release()
         _start_tracing("cuda" if self.on_gpu else "cpu")
-        contenders = {}
         for who in (OURS, *(peer for peer in self.plan.peers if self.on_gpu or peer != GRAPHS)):
-            contenders[who] = Contender(partial(self.step, self._wrapped(who)), lambda _: self._wait())
-            self._prepare(who, contenders[who], wanted)
-        with FileLock(self.plan.lock):
-            self.row.times_us = microseconds(contenders)
-            if self.plan.profile and self.on_gpu:
-                self.row.profile = _profile(contenders[OURS])
+            self.contenders[who] = Contender(partial(self.step, self._wrapped(who)), lambda _: self._wait())
+            self._prepare(who, self.contenders[who], wanted)
+            self._release()
+
+    def measure(self) -> Row:
+        self.row.times_us = microseconds(self.contenders)
+        if self.plan.profile and self.on_gpu:
+            self.row.profile = _profile(self.contenders[OURS])
+        self._release()
         return self.row
+
+    def _release(self) -> None:
+        self.module.zero_grad()
+        if self.on_gpu:
+            torch.cuda.empty_cache()
 
     def _wrapped(self, who: str) -> Any:
         if who == OURS:
@@ -88,9 +92,8 @@ class _Trial:
             pairs = zip(_outcome(self.module, result), wanted, strict=True)
             self.row.errors[who] = max(float((got - want).norm() / want.norm()) for got, want in pairs)
         del result
-        self.module.zero_grad()
+        self._release()
         if self.on_gpu:
-            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
         for _ in range(_WARM_UP_CALLS):
             contender.call()
