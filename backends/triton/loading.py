@@ -11,7 +11,7 @@ def kernels_of(program: Program) -> list[TritonCode]:
     return [code for code in program.codes if isinstance(code, TritonCode)]
 
 
-def load(program: Program, ordinal: int = 0) -> LoadedProgram:
+def load(program: Program, ordinal: int = 0, *, checked: bool = True) -> LoadedProgram:
     device, kernels = get_device(ordinal), kernels_of(program)
-    binaries = build.build(kernels, device.architecture)
+    binaries = build.build(kernels, device.architecture, checked=checked)
     return LoadedProgram(program, cuda.describe(program, device, dict[Code, Binary](zip(kernels, binaries))), device)

@@ -22,6 +22,7 @@ _SMALL_REDUCTION = 1 << 13  # elements; a larger one needs a schedule of its own
 _MAX_ARRAYS = 320  # pointers that one launch takes
 _MAX_KINDS = 12  # different kernels in one launch, which compile one after the other
 _MAX_INSTRUCTIONS = 1500  # in those together; Triton's time grows with the square of a kernel's length
+_MAX_ACCESSES = 112  # and with the cube of its loads and stores
 _MAX_TEMPORARY_BYTES = 16 << 20  # the parts' arrays are all live at once
 _WORTH_DELAYING = 1 << 18  # bytes that may stay live so that a last step can wait for others
 _PLAIN = ELEMENTWISE | set(VIEWS) | {"parameter", "constant", "iota", "tuple", "get-tuple-element", "scatter"}
@@ -43,7 +44,7 @@ def pack(module: Module, options: Options) -> bool:
         for _, fusions in sorted(levels.items()):
             small = [fusion for fusion in fusions if _is_small(fusion, limit)]
             for alike in (small, *_thin_products(fusions, limit / 2)):
-                for batch in _batches(computation, alike):
+                for batch in _batches(computation, alike, options):
                     if len(batch) > 1 and options.allows("pack", batch[0]):
                         _pack(computation, batch)
                         changed = True
@@ -111,9 +112,9 @@ def _thin_products(fusions: Sequence[Instruction], limit: float) -> list[list[In
     return [group[n : n + _MOST_PRODUCTS] for group in groups.values() for n in range(0, len(group), _MOST_PRODUCTS)]
 
 
-def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterator[list[Instruction]]:
+def _batches(computation: Computation, fusions: Sequence[Instruction], options: Options) -> Iterator[list[Instruction]]:
     batch: list[Instruction] = []
-    kinds: set[tuple[Shape, tuple[str, ...]]] = set()
+    kinds: dict[tuple[Shape, tuple[str, ...]], int] = {}  # the loads and stores of each
     updated: set[Instruction] = set()
     read: set[Instruction] = set()
     arrays = temporary = 0
@@ -127,11 +128,13 @@ def _batches(computation: Computation, fusions: Sequence[Instruction]) -> Iterat
         own_bytes += 0 if targets or _is_only_returned(computation, fusion) else fusion.shape.nbytes
         is_full = arrays + own_arrays > _MAX_ARRAYS or temporary + own_bytes > _MAX_TEMPORARY_BYTES
         is_full |= kind not in kinds and sum(len(opcodes) for _, opcodes in (*kinds, kind)) > _MAX_INSTRUCTIONS
-        if is_full or len(kinds | {kind}) > _MAX_KINDS or targets & read or not updated.isdisjoint(fusion.operands):
+        accesses = kinds.get(kind) or len(options.context.kernel(fusion, strict=options.strict).accesses)
+        is_full |= kind not in kinds and sum(kinds.values()) + accesses > _MAX_ACCESSES
+        if is_full or len(kinds.keys() | {kind}) > _MAX_KINDS or targets & read or not updated.isdisjoint(fusion.operands):
             yield batch
-            batch, kinds, updated, read, arrays, temporary = [], set(), set(), set(), 0, 0
+            batch, kinds, updated, read, arrays, temporary = [], {}, set(), set(), 0, 0
         batch.append(fusion)
-        kinds.add(kind)
+        kinds[kind] = accesses
         updated |= targets
         read.update(fusion.operands)
         arrays, temporary = arrays + own_arrays, temporary + own_bytes

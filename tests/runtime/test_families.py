@@ -81,7 +81,7 @@ def from_ptx(monkeypatch):
             pytest.skip(f"needs sm_{architecture} or later")
         real = build.build
 
-        def as_ptx(codes, _):
+        def as_ptx(codes, _, **__):
             return [dataclasses.replace(each, cubin=each.ptx.encode() + b"\0") for each in real(codes, architecture)]
 
         monkeypatch.setattr(build, "build", as_ptx)

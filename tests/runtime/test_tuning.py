@@ -69,7 +69,7 @@ def test_a_trial_is_repeated_while_other_processes_disturb_it(square, runs, best
         arrays[0].view(np.int64).reshape(-1, timing.RECORD_WORDS)[2:, 0] = next(pending)
         return arrays
 
-    monkeypatch.setattr("hlo.backends.triton.tuning.trial.load", lambda *_: types.SimpleNamespace(run=run))
+    monkeypatch.setattr("hlo.backends.triton.tuning.trial.load", lambda *_, **__: types.SimpleNamespace(run=run))
     trial = Trial(square, [candidate(), candidate(repeats=2)], cold=False)
     assert [round(1e9 * outcome.seconds * trial._repeats) for outcome in trial.run(0)] == best
     assert next(pending, None) is None
@@ -102,8 +102,9 @@ def races(monkeypatch):
     monkeypatch.setattr(choose, "Trial", FakeTrial)
     monkeypatch.setattr(choose, "start_building", lambda platform: None)
     monkeypatch.setattr(choose.build, "start", lambda *_: {})
+    monkeypatch.setattr(choose.build, "start_checks", lambda *_: {})
     monkeypatch.setattr(choose, "get_device", lambda ordinal: H100_DEVICE)
-    monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions))
+    monkeypatch.setattr(choose, "_build", lambda codes, *_, **__: set(codes))
     monkeypatch.setattr(choose.fitting, "spill_bytes", lambda *_: 0)
     monkeypatch.setattr(choose.build, "worker_count", lambda: 1)
     return sizes
@@ -112,7 +113,7 @@ def races(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "settings", "tried"),
     [
-        (0, {}, 6),
+        (0, {}, 5),
         (0, {"mode": "max-autotune"}, 20),
         (0, {"mode": "fast-compile"}, 1),
         (0, {"numerics": "strict"}, 1),
@@ -149,9 +150,18 @@ def test_the_first_candidate_is_dropped_only_if_all_others_agree_against_it(
     assert choose.choose({square: 1}, lambda *_: iter(candidates), options) == {square: candidates[winner]}
 
 
+def test_if_the_check_refuses_a_winner_the_others_race_again(square, races, monkeypatch):
+    first, second, hazardous = candidates = [candidate(repeats=repeats + 1) for repeats in range(3)]
+    monkeypatch.setattr(choose, "_build", lambda codes, _, checked: set(codes) - ({hazardous} if checked else set()))
+    options = Options(dataclasses.replace(H100, device=0))
+    for _ in range(2):
+        assert choose.choose({square: 1}, lambda *_: iter(candidates), options) == {square: second}
+    assert races == [3, 2]
+
+
 def test_a_first_choice_that_does_not_fit_gives_way_even_without_tuning(square, races, monkeypatch):
     too_large, fitting = candidate(repeats=2), candidate()
-    monkeypatch.setattr(choose, "_build", lambda fusions, *_: set(fusions) - {too_large})
+    monkeypatch.setattr(choose, "_build", lambda codes, *_, **__: set(codes) - {too_large})
     monkeypatch.setattr(choose.fitting, "spill_bytes", lambda code, *_: None if code == too_large else 0)
     options = Options(dataclasses.replace(H100, device=0), mode="fast-compile")
     assert choose.choose({square: 1}, lambda *_: iter([too_large, fitting]), options) == {square: fitting}

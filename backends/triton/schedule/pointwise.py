@@ -19,6 +19,8 @@ _CTA_BYTES = 8192  # an H100 starts one CTA in 1.2 ns, so a light one must move 
 _LIGHT_NODES = 24
 _STORES_AT_FULL_TILE = 4  # stores come last, so all their values are in registers at once
 _ACCESSES_AT_FULL_TILE = 32  # and the assembler starts all loads early
+_MANY_ACCESSES = 80  # with one element a thread, such a kernel is spared Triton's slowest pass
+_THREADS = 128
 _MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
 _SHORT_SUM = 256
 _MANY_RESULTS = 1 << 19  # enough to keep every multiprocessor's loads in flight
@@ -59,7 +61,9 @@ def stage(
     full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
     crowding = len(kernel.stores) / _STORES_AT_FULL_TILE, len(kernel.accesses) / _ACCESSES_AT_FULL_TILE
     full //= ceil_power(math.ceil(max(crowding)))
-    budget = max(min(floor_power(points(grid) / target.units), floor_power(scale * full)), 128)
+    if len(kernel.accesses) >= _MANY_ACCESSES:
+        full = _THREADS
+    budget = max(min(floor_power(points(grid) / target.units), floor_power(scale * full)), _THREADS)
     tiler = Tiler(kernel, budget)
     if len(fast) > 1:
         narrow, wide = sorted(fast, key=lambda axis: axis.size)

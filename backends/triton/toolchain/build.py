@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cache as memoize
 from functools import partial
+from typing import Any
 
 from hlo.backends.runtime import cache, native
 from hlo.backends.runtime.activity import Activity, compiling
@@ -33,19 +34,22 @@ TRITON_TYPES = {
 }
 
 
-def build(codes: Sequence[TritonCode], architecture: int = 90) -> list[Binary]:
+def build(codes: Sequence[TritonCode], architecture: int = 90, *, checked: bool = True) -> list[Binary]:
     binaries = []
-    for outcome in try_build(codes, architecture):
+    for outcome in try_build(codes, architecture, checked=checked):
         if isinstance(outcome, InternalError):
             raise outcome
         binaries.append(outcome)
     return binaries
 
 
-def try_build(codes: Sequence[TritonCode], architecture: int) -> list[Binary | InternalError]:
-    """Each kernel's binary, or why it has none."""
+def try_build(codes: Sequence[TritonCode], architecture: int, *, checked: bool = True) -> list[Binary | InternalError]:
+    """Each kernel's binary, or why it has none.
+
+    The check for `hazards` takes half as long as a build, so tuning leaves it until a candidate has won.
+    """
     with compiling() as activity:
-        jobs = start(codes, architecture)
+        jobs = start_checks(codes, architecture) if checked else start(codes, architecture)
         entries = activity.wait_for_builds(list(jobs.values()))
     outcomes = {code: _decode(code, entry) for code, entry in zip(jobs, entries)}
     return [outcomes[code] for code in codes]
@@ -58,6 +62,17 @@ def start(codes: Sequence[TritonCode], architecture: int) -> dict[TritonCode, Fu
         for code in sorted(dict.fromkeys(codes), key=lambda code: -len(code.source)):
             request = _request(code, architecture)
             jobs[code] = activity.start(request, partial(_entry, code.name, request, activity))
+    return jobs
+
+
+def start_checks(codes: Sequence[TritonCode], architecture: int) -> dict[TritonCode, Future[bytes]]:
+    """Waits for the kernels to be built, and begins to check those that need it."""
+    with compiling() as activity:
+        jobs = start(codes, architecture)
+        for code, entry in zip(list(jobs), activity.wait_for_builds(list(jobs.values()))):
+            if cache.unpack(entry)[0].get("needs_check"):
+                request = _request(code, architecture)
+                jobs[code] = activity.start(("check", request), partial(_checked, entry, request, activity))
     return jobs
 
 
@@ -93,6 +108,7 @@ def _decode(code: TritonCode, entry: bytes) -> Binary | InternalError:
     header, blobs = cache.unpack(entry)
     if "error" in header:
         return InternalError(f"Triton could not compile the kernel {code.name}: {header['error']}")
+    del header["needs_check"]
     binary = Binary(cubin=blobs[0], compressed_ptx=blobs[1], **header)
     return dataclasses.replace(binary, tensor_maps=tuple(TensorMapFormat(*form) for form in binary.tensor_maps))
 
@@ -101,13 +117,28 @@ def _entry(name: str, request: str, activity: Activity) -> bytes:
     if entry := cache.read("triton", _key(request)):
         return entry
     began = time.perf_counter()
-    reply = workers.ask(request, activity)
+    reply = _ask(request, activity)
     activity.built(name, time.perf_counter() - began)
-    if reply.get("is_setup"):
-        raise native.no_temporary_files(reply["error"])
     if "error" in reply:
         return cache.pack(reply)
     cubin, ptx = bytes.fromhex(reply.pop("cubin")), zlib.compress(reply.pop("ptx").encode(), 1)
     entry = cache.pack(reply, cubin, ptx)
     cache.write("triton", _key(request), entry)
     return entry
+
+
+def _checked(entry: bytes, request: str, activity: Activity) -> bytes:
+    header, blobs = cache.unpack(entry)
+    reply = _ask(json.dumps({"check": blobs[0].hex()}), activity)
+    if "error" in reply:
+        return cache.pack(reply)
+    entry = cache.pack(header | {"needs_check": False}, *blobs)
+    cache.write("triton", _key(request), entry)
+    return entry
+
+
+def _ask(request: str, activity: Activity) -> dict[str, Any]:
+    reply = workers.ask(request, activity)
+    if reply.get("is_setup"):
+        raise native.no_temporary_files(reply["error"])
+    return reply

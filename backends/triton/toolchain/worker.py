@@ -22,17 +22,16 @@ from collections.abc import Iterator
 from typing import Any
 
 import triton
-import triton.compiler.code_generator  # or else each worker would import it
 from triton._C.libtriton import ir, passes
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 from triton.compiler.compiler import ASTSource, make_backend
 
-from hlo.backends.triton.toolchain import faults, forking, hazards, repairs
+from hlo.backends.triton.toolchain import faults, forking, front_end, hazards, repairs
 
 _LEAST_FREE_BYTES = 1 << 20
-_MANY_ACCESSES = 128  # coalescing takes a second for this many, and half a minute for 600
+_MANY_ACCESSES = 80  # coalescing takes a second for this many, and ten for 300
 # Where a GPU has no instructions for f8, our kernels only move its bits.
 _OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False, "supported_fp8_dtypes": ("fp8e4nv", "fp8e5")}
 _TENSOR_MEMORY_COLUMNS = 512  # that a multiprocessor has, from sm_100 on
@@ -51,16 +50,14 @@ def _versions(architecture: int) -> dict[str, faults.Version]:
     return {tool: (int(text.split(".")[0]), int(text.split(".")[1])) for tool, text in texts.items()}
 
 
-def _check_products(ptx: str, cubin: bytes) -> None:
+def _check(cubin: bytes) -> dict[str, Any]:
     """A check that cannot read the code would pass anything, so such code is refused."""
-    if repairs.unknown_products(ptx):
-        raise ValueError("its PTX has a wgmma in a form that our repairs do not know; try another release of Triton")
-    if repairs.reads_registers(ptx):
-        lines = hazards.disassemble(cubin, triton.knobs.nvidia.nvdisasm.path)
-        if unknown := hazards.unreadable(lines):
-            raise ValueError(f"our check of its wgmma code cannot read {unknown}; try another release of Triton")
-        if found := hazards.find(lines):
-            raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{found[0]}`")
+    lines = hazards.disassemble(cubin, triton.knobs.nvidia.nvdisasm.path)
+    if unknown := hazards.unreadable(lines):
+        raise ValueError(f"our check of its wgmma code cannot read {unknown}; try another release of Triton")
+    if found := hazards.find(lines):
+        raise ValueError(f"its machine code overwrites an operand of the matrix units, in `{found[0]}`")
+    return {}
 
 
 def _needs_no_coalescing(ttir: str, warps: int) -> bool:
@@ -118,8 +115,10 @@ def _compile(request: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it needs scratch memory of Triton's own; pass descriptors as arguments")
     if (columns := metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
         raise ValueError(f"it needs {columns} columns of tensor memory, and there are {_TENSOR_MEMORY_COLUMNS}")
-    _check_products(outputs["ptx"], outputs["cubin"])
+    if repairs.unknown_products(outputs["ptx"]):
+        raise ValueError("its PTX has a wgmma in a form that our repairs do not know; try another release of Triton")
     return {
+        "needs_check": repairs.reads_registers(outputs["ptx"]),
         "name": metadata["name"],
         "cubin": outputs["cubin"].hex(),
         "ptx": outputs["ptx"],
@@ -146,7 +145,7 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
         os.dup2(printed.fileno(), 1)
         os.dup2(printed.fileno(), 2)
         try:
-            return _compile(request)
+            return _check(bytes.fromhex(request["check"])) if "check" in request else _compile(request)
         except Exception as error:
             # When ptxas finds no room for its output, it says only that it could not write.
             if shutil.disk_usage(tempfile.gettempdir()).free < _LEAST_FREE_BYTES:
@@ -169,13 +168,18 @@ def _work(connection: socket.socket) -> None:
         connection.sendall(json.dumps(reply).encode() + b"\n")
 
 
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+def configure() -> None:
+    front_end.streamline()
     triton.knobs.nvidia.dump_ptxas_log = True
     triton.knobs.compilation.disable_line_info = True
     # This pass moves a reduction out of a loop even if the loop combines its results in another way: a sum of maxima.
     assert passes.ttgpuir.add_optimize_thread_locality
     passes.ttgpuir.add_optimize_thread_locality = lambda manager: None
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    configure()
     gc.freeze()  # so that the workers' collectors leave the pages that they share alone
     forking.fork_workers(socket.socket(fileno=sys.stdin.fileno()), _work)
     os._exit(0)  # an orderly exit from Triton is slow, and the caller waits for it

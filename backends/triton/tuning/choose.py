@@ -3,15 +3,16 @@
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hlo.backends.runtime import cache
 from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.launcher import vendor
 from hlo.backends.runtime.launcher.driver import get_device
 from hlo.backends.runtime.launcher.library import start_building
-from hlo.backends.runtime.program import Code, FusionCode, LibraryCode, TritonCode
+from hlo.backends.runtime.program import Code, FusionCode, LibraryCode, MatmulCode, TritonCode
 from hlo.backends.triton import cost
 from hlo.backends.triton.libraries.convolutions import convolution_candidates
 from hlo.backends.triton.libraries.matmuls import matmul_candidates
@@ -28,11 +29,15 @@ from hlo.passes.options import Options
 Candidates = Callable[[Instruction, Options], Iterator[FusionCode]]
 
 # The default mode's budget. Each extra kernel takes one worker up to a second to compile.
-_EXTRA_KERNELS_PER_WORKER = 5
+_EXTRA_KERNELS_PER_WORKER = 4
 _EXTRA_IN_SECOND_ROUND = 2
 _MOST_CANDIDATES = 7
 _SMALLEST_SHARE = 0.005  # of the program's time, below which a fusion is not tuned
 _SMALLEST_STAKE = 0.004  # likewise, for a fusion's time over the square of a candidate's rank
+# Over 500 races on an H100, our runners-up gained 29% on a product with no library, 1 to 9% beside cuDNN or beside
+# cuBLAS with an epilogue, and 0.1% beside cuBLAS alone.
+_PROSPECT_BESIDE_A_LIBRARY = 0.25
+_PROSPECT_BESIDE_CUBLAS_ALONE = 0.02
 _MOST_LOADS_BY_LINES = 200_000  # Triton walks a kernel for each load; past this, each rival takes several seconds
 
 _TOO_LITTLE_WORK = 1 << 18  # operations; a kernel with fewer cannot take much longer than its launch
@@ -45,12 +50,19 @@ _CACHED_SHARE = 0.75  # parameters that take more of the L2 cache in all are not
 _log = logging.getLogger("hlo")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Contest:
     fusion: Instruction
     seconds: float  # a rough figure, for all its uses
     further: Iterator[FusionCode]
     entrants: list[FusionCode]
+    last_turn: int = -1  # when its last entrant was queued to be built
+    is_timed_roughly: bool = False
+
+
+class _Winner(NamedTuple):
+    number: int
+    seconds: float
 
 
 def choose(
@@ -70,34 +82,24 @@ def choose(
     everything = [_Contest(f, uses[f] * expected_seconds(f, options), streams[f], [chosen[f]]) for f in uses]
     filled = _enter(everything, options, _EXTRA_IN_SECOND_ROUND if second_round else _EXTRA_KERNELS_PER_WORKER)
     contests = [c for c in filled if len(c.entrants) > 1 or second_round or _may_be_slow(c, options)]
+    for contest in contests:
+        contest.is_timed_roughly = len(contest.entrants) == 1 and not second_round
     cold = _parameter_bytes(uses) > _CACHED_SHARE * gpu_of(options).l2_bytes
 
     def settle(contest: _Contest, winner: int, seconds: float) -> None:
         chosen[contest.fusion] = contest.entrants[winner]
         options.context.record_time(contest.fusion, seconds)
 
-    open_contests = {}
+    keys = {contest: _key(contest, device, cold) for contest in contests}
     for contest in contests:
-        key = _key(contest, device, cold)
-        if stored := cache.read("tuning", key):
+        if stored := cache.read("tuning", keys[contest]):
             settle(contest, *json.loads(stored))
-        else:
-            open_contests[contest.fusion] = key, contest
+            del keys[contest]
     with compiling() as activity, activity.phase("tuning"):
-        entered = [entrant for _, contest in open_contests.values() for entrant in contest.entrants]
-        usable = _build([*entered, *chosen.values()], Trial.helpers(entered), options)
-        # Fusions without rivals are many, so one run times them all. It is rough, but it shows which are slow.
-        alone = {f: chosen[f] for f, (_, c) in open_contests.items() if len(c.entrants) == 1 and chosen[f] in usable}
-        rough = {} if second_round else time_each(alone, options, device)
-        for done, (key, contest) in enumerate(open_contests.values()):
-            activity.status = f"tuning kernels, {done} of {len(open_contests)}"
-            if contest.fusion in rough:
-                outcome: tuple[int, float] | None = 0, rough[contest.fusion]
-            else:
-                outcome = _race(contest, usable, options, cold)
-            if outcome:
-                cache.write("tuning", key, json.dumps(outcome).encode())
-                settle(contest, *outcome)
+        for contest, outcome in _checked_winners(list(keys), options, cold):
+            cache.write("tuning", keys[contest], json.dumps(outcome).encode())
+            settle(contest, *outcome)
+        usable = _build(list(chosen.values()), options, checked=True)
         for fusion, code in chosen.items():
             if code not in usable or options.context.measured(fusion) is None:
                 rivals = itertools.chain([code], candidates(fusion, options))
@@ -105,9 +107,49 @@ def choose(
     return chosen
 
 
+def _checked_winners(contests: list[_Contest], options: Options, cold: bool) -> Iterator[tuple[_Contest, _Winner]]:
+    """Only a winner's machine code is checked. If it is refused, the others race again."""
+    refused: set[FusionCode] = set()
+    while contests:
+        winners = {}
+        for contest, winner in _winners(contests, refused, options, cold):
+            winners[contest] = winner
+            build.start_checks(_kernels([contest.entrants[winner.number]]), gpu_of(options).architecture)
+        codes = {contest: contest.entrants[winner.number] for contest, winner in winners.items()}
+        refused |= set(codes.values()) - _build(list(codes.values()), options, checked=True)
+        yield from ((contest, winner) for contest, winner in winners.items() if codes[contest] not in refused)
+        contests = [contest for contest, code in codes.items() if code in refused]
+
+
+def _winners(
+    contests: list[_Contest], refused: set[FusionCode], options: Options, cold: bool
+) -> Iterator[tuple[_Contest, _Winner]]:
+    """Each race begins once its own entrants are built."""
+
+    def usable(codes: list[FusionCode]) -> set[FusionCode]:
+        return _build(codes, options, checked=False) - refused
+
+    # Fusions without rivals are many, so one run times them all. It is rough, but it shows which are slow.
+    alone = {contest.fusion: contest.entrants[0] for contest in contests if contest.is_timed_roughly}
+    built = usable(list(alone.values()))
+    alone = {fusion: code for fusion, code in alone.items() if code in built}
+    rough = time_each(alone, options, gpu_of(options).device or 0)
+    with compiling() as activity:
+        for done, contest in enumerate(sorted(contests, key=lambda contest: contest.last_turn)):
+            activity.status = f"tuning kernels, {done} of {len(contests)}"
+            if contest.fusion in rough:
+                yield contest, _Winner(0, rough[contest.fusion])
+            elif winner := _race(contest, usable(contest.entrants), options, cold):
+                yield contest, winner
+
+
+def _kernels(codes: Iterable[FusionCode]) -> list[TritonCode]:
+    return [call.code for code in codes for call in code.calls if isinstance(call.code, TritonCode)]
+
+
 def _started(code: FusionCode, options: Options) -> FusionCode:
     """Its kernels are built while the next ones are generated."""
-    build.start([call.code for call in code.calls if isinstance(call.code, TritonCode)], gpu_of(options).architecture)
+    build.start(_kernels([code]), gpu_of(options).architecture)
     return code
 
 
@@ -147,29 +189,40 @@ def _enter(contests: list[_Contest], options: Options, per_worker: int) -> list[
     if options.mode == "fast-compile" or options.strict:
         return []
     contests = [contest for contest in contests if may_race(contest.fusion, options)]
-    if options.mode == "max-autotune":
-        large = contests
+    is_exhaustive, total = options.mode == "max-autotune", sum(contest.seconds for contest in contests)
+    large = [contest for contest in contests if is_exhaustive or contest.seconds >= _SMALLEST_SHARE * total]
+    offers = {c: [*matmul_candidates(c.fusion, options), *convolution_candidates(c.fusion, options)] for c in large}
+    library_codes = list(itertools.chain.from_iterable(offers.values()))
+    helpers = Trial.helpers([*(contest.entrants[0] for contest in contests), *library_codes])
+    build.start([*helpers, *_kernels(library_codes)], gpu_of(options).architecture)
+    if is_exhaustive:
         for contest in contests:
-            contest.entrants += contest.further
+            contest.entrants += (_started(entrant, options) for entrant in contest.further)
     else:
-        total = sum(contest.seconds for contest in contests)
-        large = [contest for contest in contests if contest.seconds >= _SMALLEST_SHARE * total]
-        quick = [contest for contest in large if not _builds_slowly(contest.entrants[0])]
-        turns = [(contest.seconds / rank**2, contest) for contest in quick for rank in range(1, _MOST_CANDIDATES)]
+        stakes = {c: c.seconds * _prospect(offers[c]) for c in large if not _builds_slowly(c.entrants[0])}
+        turns = [(stake / rank**2, c) for c, stake in stakes.items() for rank in range(1, _MOST_CANDIDATES)]
         budget = per_worker * build.worker_count()
-        for stake, contest in sorted(turns, key=lambda turn: -turn[0]):
+        for turn, (stake, contest) in enumerate(sorted(turns, key=lambda turn: -turn[0])):
             for entrant in itertools.islice(contest.further, int(budget > 0 and stake >= _SMALLEST_STAKE * total)):
                 known = {call.code for earlier in contest.entrants for call in earlier.calls}
                 budget -= sum(call.code not in known for call in entrant.calls)
                 contest.entrants.append(_started(entrant, options))
+                contest.last_turn = turn
     for contest in large:
-        offers = (*matmul_candidates(contest.fusion, options), *convolution_candidates(contest.fusion, options))
-        contest.entrants = list(dict.fromkeys([*contest.entrants, *offers]))
+        contest.entrants = list(dict.fromkeys([*contest.entrants, *offers[contest]]))
     return contests
 
 
+def _prospect(offers: list[FusionCode]) -> float:
+    """What our runners-up are likely to gain beside these calls of a library, as a share of their gain without."""
+    if not offers:
+        return 1
+    is_cublas_alone = all(isinstance(call.code, MatmulCode) for call in offers[0].calls)
+    return _PROSPECT_BESIDE_CUBLAS_ALONE if is_cublas_alone else _PROSPECT_BESIDE_A_LIBRARY
+
+
 def _builds_slowly(code: FusionCode) -> bool:
-    sources = (call.code.source for call in code.calls if isinstance(call.code, TritonCode))
+    sources = (kernel.source for kernel in _kernels([code]))
     return any(source.count("tl.load(") * source.count("\n") > _MOST_LOADS_BY_LINES for source in sources)
 
 
@@ -181,21 +234,20 @@ def _key(contest: _Contest, ordinal: int, cold: bool) -> str:
     return cache.key("winner and seconds", machine, repr(cold), repr(contest.entrants))
 
 
-def _build(fusions: list[FusionCode], helpers: list[TritonCode], options: Options) -> set[FusionCode]:
+def _build(codes: list[FusionCode], options: Options, checked: bool) -> set[FusionCode]:
     """Those that compile and fit the device."""
-    kernels = [call.code for fusion in fusions for call in fusion.calls if isinstance(call.code, TritonCode)]
-    kernels += helpers
-    outcomes = build.try_build(kernels, gpu_of(options).architecture)
+    kernels = _kernels(codes)
+    outcomes = build.try_build(kernels, gpu_of(options).architecture, checked=checked)
     unfit = {
         kernel
         for kernel, outcome in zip(kernels, outcomes)
         if isinstance(outcome, InternalError) or outcome.shared_bytes > options.target.local_bytes
     }
-    return {fusion for fusion in fusions if unfit.isdisjoint(call.code for call in fusion.calls)}
+    return {code for code in codes if unfit.isdisjoint(call.code for call in code.calls)}
 
 
-def _race(contest: _Contest, usable: set[FusionCode], options: Options, cold: bool) -> tuple[int, float] | None:
-    """The winner's number and seconds, or None if this device cannot tell now."""
+def _race(contest: _Contest, usable: set[FusionCode], options: Options, cold: bool) -> _Winner | None:
+    """None if this device cannot tell now."""
     entrants = [entrant for entrant in contest.entrants if entrant in usable]
     if not entrants:
         return None
@@ -223,7 +275,7 @@ def _race(contest: _Contest, usable: set[FusionCode], options: Options, cold: bo
             _log.info("a candidate for %s disagrees with the first, and is dropped", contest.fusion.name)
         elif outcome.seconds < _WINNING_MARGIN * best:
             winner, best = entrant, outcome.seconds
-    return contest.entrants.index(winner), best
+    return _Winner(contest.entrants.index(winner), best)
 
 
 def _outcomes(fusion: Instruction, entrants: list[FusionCode], options: Options, cold: bool) -> list[Outcome]:

@@ -138,7 +138,7 @@ def time_each(codes: Mapping[Instruction, FusionCode], options: Options, device:
     size, arena_bytes = timing.RECORD_BYTES * (2 + len(trials)), max(trial.arena_bytes for trial in trials)
     program = Program(steps, (size,), (size,), ((0, 0),), arena_bytes, np.array(constants, np.int64).tobytes())
     try:
-        loaded = load(program, device)
+        loaded = load(program, device, checked=False)
         runs = [loaded.run([np.zeros(size, np.uint8)])[0].view(np.int64) for _ in range(2)]
     except OutOfMemoryError:
         return {}
@@ -204,7 +204,7 @@ class Trial:
 
     def run(self, device: int) -> list[Outcome]:
         program = self.program()
-        loaded, rounds = load(program, device), np.zeros((0, len(self._candidates)), np.int64)
+        loaded, rounds = load(program, device, checked=False), np.zeros((0, len(self._candidates)), np.int64)
         while not len(rounds) or (len(rounds) < _MOST_ROUNDS and _is_disturbed(rounds)):
             records, figures = loaded.run([np.zeros(size, np.uint8) for size in program.parameter_bytes])
             more = records.view(np.int64).reshape(-1, timing.RECORD_WORDS)[2:, 0].reshape(_ROUNDS, -1)
