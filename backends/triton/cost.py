@@ -30,7 +30,7 @@ from hlo.kernel.analysis.structure import (
 from hlo.kernel.ir import AxisOp, Buffer, Compute, Dot, Kernel, Load, Node, Refusal, Sort, Store, reachable
 from hlo.kernel.loops.ir import LoopKernel
 from hlo.kernel.transform.jamming import jammed
-from hlo.ops import OPS
+from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.fusion import kinds
 from hlo.passes.options import Options
 from hlo.passes.target import Target
@@ -231,6 +231,16 @@ def roofline_seconds(kernel: Kernel, target: Target) -> float:
     return target.launch_seconds + max(
         bytes_moved(kernel) / target.bytes_per_second, matrix, ops / target.ops_per_second
     )
+
+
+def least_seconds(fusion: Instruction, options: Options) -> float:
+    """The roofline of a plain fusion's computation, which its kernel's exceeds if that does some work repeatedly."""
+    target, body = options.target, fusion.attributes["calls"].instructions
+    ops = sum(OPS[op.opcode].flops * op.shape.size for op in body if op.opcode in ELEMENTWISE)
+    kernel = options.context.kernel(fusion, strict=options.strict)
+    matrix = sum(2 * work(dot) * precision_slowdown(dot) for dot in kernel.dots) / target.matrix_flops_per_second
+    once = max(bytes_moved(kernel) / target.bytes_per_second, matrix, ops / target.ops_per_second)
+    return min(target.launch_seconds + once, roofline_seconds(kernel, target))
 
 
 def fusion_seconds(fusion: Instruction, options: Options) -> float:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from hlo.errors import UnsupportedError
+from hlo.frontends.torch.freeing import freeing_point
 from hlo.frontends.torch.hosted import describe, find_hosted
 from hlo.frontends.torch.launch import with_strides
 from hlo.frontends.torch.nodes import frames_of, is_static, value_of
@@ -32,7 +33,7 @@ class _Step(NamedTuple):
 class CompiledGraph:
     """Takes a list of arguments, and empties it so that each can be freed early.
 
-    `is_guarded` says that Dynamo has checked their strides.
+    `is_guarded` says that Dynamo has checked their strides, as it has for all but a backward graph.
     """
 
     def __init__(self, graph: fx.GraphModule, name: str, settings: TorchSettings, is_guarded: bool) -> None:
@@ -48,7 +49,8 @@ class CompiledGraph:
         self._unguarded = [] if is_guarded else self._static_tensors(placeholders)
         updates = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self._updated = {self._slots.get(node.args[0]) for node in updates}
-        self.steps = [self._step(graph, step, name, settings) for step in split(graph.graph, hosted)]
+        cut = None if is_guarded else freeing_point(graph.graph)
+        self.steps = [self._step(graph, step, name, settings) for step in split(graph.graph, hosted, cut)]
         outputs = graph.graph.output_node().args[0]
         literals = [output for output in outputs if not isinstance(output, fx.Node)]
         self._rest = [None] * (len(self._slots) - len(placeholders)) + literals

@@ -35,10 +35,12 @@ class Group:
         return fx._lazy_graph_module._LazyGraphModule(owner, graph)
 
 
-def split(graph: fx.Graph, hosted: Collection[fx.Node]) -> list[Group | fx.Node]:
-    """The parts, and the nodes that PyTorch runs between them, in order."""
+def split(graph: fx.Graph, hosted: Collection[fx.Node], cut: fx.Node | None = None) -> list[Group | fx.Node]:
+    """The parts, and the nodes that PyTorch runs between them, in order. A new part also begins at `cut`."""
     splitter = _Splitter(hosted)
     for node in graph.nodes:
+        if node is cut:
+            splitter.close_all()
         splitter.add(node)
     return splitter.steps
 
@@ -58,7 +60,7 @@ class _Splitter:
     def add(self, node: fx.Node) -> None:
         if node.op == "output":
             self._provide(node.all_input_nodes)
-            self._close(list(self._open.values()))
+            self.close_all()
         elif node in self.hosted:
             self._provide(node.all_input_nodes)
             self._close([group for group in self._open.values() if _updates(group)])
@@ -69,6 +71,9 @@ class _Splitter:
             is_wanted = any(user.op == "output" or user in self.hosted for user in node.users)
             if not is_size_arithmetic(node) and (node not in self._free or is_wanted):
                 self._place(node)
+
+    def close_all(self) -> None:
+        self._close(list(self._open.values()))
 
     def _is_free(self, node: fx.Node) -> bool:
         """Sizes, views and what depends on no tensor; and a CPU's scalars, which a GPU can then compute for itself."""

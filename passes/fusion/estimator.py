@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 
 from hlo.ir import Instruction
+from hlo.kernel.analysis.structure import work
 from hlo.kernel.ir import Kernel, Load, Refusal
 from hlo.kernel.lower.kernel import lower_counting
+from hlo.kernel.lower.products import contracted_dims, free_size
 from hlo.kernel.lower.region import Region
 from hlo.kernel.lower.updates import update_of
 from hlo.passes.fusion.groups import Group
@@ -19,6 +22,8 @@ _MOST_REPEATED_STEPS = 1500  # with the bound on members, this is a kernel's bud
 _STEPS_PER_INSTRUCTION = 25
 _FREE_STEPS = 150_000  # a few seconds
 _MEMBERS_FORMED_PER_STEP = 8
+_TILE = 16
+_LARGE_PRODUCT = 1 << 22  # terms
 _CHARACTERS_PER_STEP = 16  # of an index expression
 
 
@@ -73,6 +78,7 @@ class Estimator:
         kernel, steps = lower_counting(region, most)
         self.budget.spent += steps + _index_work(kernel) - most // 2
         target = self.options.target
+        _require_tiles(kernel, group)
         copied = sum(_copied_bytes(kernel, group, root) for root in group.roots if update_of(root))
         return self.options.cost.kernel_seconds(kernel, target) + 2 * copied / target.bytes_per_second
 
@@ -87,6 +93,17 @@ class Estimator:
             key.append(-1 - self._kind_of[member])
             numbers[member] = len(numbers)
         return tuple(key), tuple(numbers[root] for root in group.roots)
+
+
+def _require_tiles(kernel: Kernel, group: Group) -> None:
+    """A reader that mixes a product's rows and columns into one axis leaves it as plain sums, with no tile."""
+    for dot in (op for op in group.products if op.opcode == "dot" and op.dtype.is_float and group.roots != [op]):
+        depth = math.prod(contracted_dims(dot))
+        is_large = (
+            min(depth, free_size(dot, 0), free_size(dot, 1)) >= _TILE and depth * dot.shape.size >= _LARGE_PRODUCT
+        )
+        if is_large and not kernel.dots and 2 * sum(map(work, kernel.axis_ops)) >= depth * dot.shape.size:
+            raise Refusal("its matrix product could no longer be computed in tiles")
 
 
 def _index_work(kernel: Kernel) -> int:

@@ -103,7 +103,7 @@ def _unfused(fusion: Instruction, options: Options) -> Module:
 def _restricted(options: Options, restriction: Restriction, whole: Kernel) -> Options:
     def seconds(kernel: Kernel, target: Target) -> float:
         if not restriction(kernel, whole):
-            raise Refusal("as one kernel it was measured to be slower")
+            raise Refusal("one kernel was measured to be slower")
         return options.cost.kernel_seconds(kernel, target)
 
     return replace(options, cost=options.cost._replace(kernel_seconds=seconds))

@@ -130,7 +130,12 @@ def _batches(computation: Computation, fusions: Sequence[Instruction], options: 
         is_full |= kind not in kinds and sum(len(opcodes) for _, opcodes in (*kinds, kind)) > _MAX_INSTRUCTIONS
         accesses = kinds.get(kind) or len(options.context.kernel(fusion, strict=options.strict).accesses)
         is_full |= kind not in kinds and sum(kinds.values()) + accesses > _MAX_ACCESSES
-        if is_full or len(kinds.keys() | {kind}) > _MAX_KINDS or targets & read or not updated.isdisjoint(fusion.operands):
+        if (
+            is_full
+            or len(kinds.keys() | {kind}) > _MAX_KINDS
+            or targets & read
+            or not updated.isdisjoint(fusion.operands)
+        ):
             yield batch
             batch, kinds, updated, read, arrays, temporary = [], {}, set(), set(), 0, 0
         batch.append(fusion)

@@ -1,6 +1,7 @@
 """Kernels in which one position makes several results: each form that tuning could choose, against the oracle."""
 
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,11 @@ from tests.options import for_h100
 def depthwise(x, w, **options):
     names, options = ("NHWC", "HWIO", "NHWC"), {"window_strides": (1, 1), "padding": "SAME"} | options
     return lax.conv_general_dilated(x, w, dimension_numbers=names, feature_group_count=x.shape[-1], **options)
+
+
+def weights_gradient(window, x, dy, **options):
+    weights = jax.ShapeDtypeStruct((*window, 1, x.shape[-1]), x.dtype)
+    return jax.linear_transpose(lambda w: depthwise(x, w, **options), weights)(dy)[0]
 
 
 def rotate(x):
@@ -51,6 +57,12 @@ PROGRAMS = {
         lambda x, w: depthwise(x, w, lhs_dilation=(2, 2), padding=((2, 1), (2, 1))),
         (2, 8, 8, 32),
         (3, 3, 1, 32),
+    ),
+    "gradient of a window's weights": (partial(weights_gradient, (5, 7)), (3, 9, 14, 24), (3, 9, 14, 24)),
+    "gradient of a strided window's weights": (
+        partial(weights_gradient, (3, 3), window_strides=(2, 2)),
+        (6, 16, 16, 32),
+        (6, 8, 8, 32),
     ),
     "window along the minor axis": (lambda x, w: lax.conv(x, w, (1, 1), "SAME"), (2, 1, 96, 100), (1, 1, 5, 5)),
     "wide maximum": (lambda x: pool(x, 7, 1), (2, 16, 16, 32)),
@@ -96,6 +108,21 @@ def test_the_first_two_forms_are_exact_on_small_integers(name, backend, monkeypa
         executable = compile_module(module, backend, Options(mode="fast-compile"))
         for got, wanted in zip(executable(*arrays), expected, strict=True):
             np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_weights_that_lie_across_the_channels_are_copied_first(backend, monkeypatch):
+    def channels_first_weights(x, w):
+        names = "NHWC", "OIHW", "NHWC"
+        return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=names, feature_group_count=24)
+
+    monkeypatch.setattr("hlo.backends.triton.schedule.repacking._WORTH_A_COPY", 0)
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-3, 4, dims).astype(np.float32) for dims in ((2, 14, 21, 24), (24, 1, 5, 7))]
+    module = hlo.parse(trace_to_hlo(channels_first_weights, *arrays))
+    executable = compile_module(module, backend, Options(mode="fast-compile"))
+    assert [code.name for code in executable.program.codes] == ["convolution_kernel_pack", "convolution_kernel"]
+    np.testing.assert_array_equal(executable(*arrays)[0], channels_first_weights(*arrays))
 
 
 def test_a_decoding_step_projects_and_rotates_in_one_launch():

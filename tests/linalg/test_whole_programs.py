@@ -36,7 +36,9 @@ def assert_close(results, expected, tolerance=2e-5):
 
 def check(backend, fn, *arrays):
     with jax.default_matmul_precision("highest"):
-        ours, expected = hlo_jit(fn, backend=backend, mode="fast-compile", fullgraph=True), jax.jit(fn)(*arrays)
+        with jax.default_device(jax.devices("cpu")[0]):  # LAPACK, as cuSOLVER's Jacobi SVD loses hundreds of ε
+            expected = jax.tree.map(np.asarray, jax.jit(fn)(*arrays))
+        ours = hlo_jit(fn, backend=backend, mode="fast-compile", fullgraph=True)
         # The results are kept, so each call has new addresses.
         for results in [ours(*map(jnp.array, arrays)) for _ in range(6)]:
             assert_close(results, expected)

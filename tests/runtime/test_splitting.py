@@ -119,6 +119,31 @@ def fused(fn, *args):
     return max(pieces(module), key=lambda fusion: len(fusion.attributes["calls"].instructions)), options
 
 
+def test_no_reader_costs_a_large_product_its_tiles():
+    def cepstrum(x, w):
+        return jax.scipy.fft.dct(jnp.log(jnp.abs(jnp.fft.rfft(x, 512)) @ w))
+
+    module = hlo.parse(trace_to_hlo(cepstrum, noise(32, 301, 257), noise(257, 40)))
+    options = for_h100(target=dataclasses.replace(H100, libraries={"cufft"}))
+    pipeline.optimize(module, options)
+    assert sum(len(options.context.kernel(fusion).dots) for fusion in pieces(module)) == 1
+
+
+def test_work_that_a_kernel_repeats_is_no_excuse_for_its_time():
+    text = """
+    body {
+      x = f32[4096,256] parameter(0)
+      costly = f32[4096,256] tan(x)
+      spread = f32[4096,256,100] broadcast(costly), dimensions={0,1}
+      flat = f32[104857600] reshape(spread)
+      ROOT y = pred[104857600] is-finite(flat)
+    }
+    ENTRY main { x = f32[4096,256] parameter(0) ROOT y = pred[104857600] fusion(x), kind=kLoop, calls=body }
+    """
+    fusion, options = hlo.parse(text).entry.root, for_h100()
+    assert 2 * cost.least_seconds(fusion, options) < cost.fusion_seconds(fusion, options)
+
+
 def test_trials_spread_indices_over_all_that_they_can_pick():
     fusion, options = fused(lambda x, rows: x[rows] * 2, noise(5000, 64), np.zeros(9000, np.int32))
     assert list(index_limits(fusion, options).values()) == [5000]

@@ -1,6 +1,7 @@
 """The back end as its users meet it: options, hosted ops, errors, changing sizes, reports and several processes."""
 
 import inspect
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -140,3 +141,11 @@ def test_explain_shows_source_lines_and_changes_nothing(device):
 def test_the_nan_search_names_the_line(device):
     with pytest.raises(FloatingPointError, match=f"(?s)log.*{Path(__file__).name}:{line_of(Model, 'y.log()')}"):
         Compiled(Model().to(device), debug_nans=True)(torch.randn(16, 8, device=device))
+
+
+@pytest.mark.parametrize(("widths", "parts"), [([512] * 3 + [64] * 40, 2), ([64] * 40 + [512] * 3, 1), ([64] * 40, 1)])
+def test_a_backward_pass_is_cut_if_its_largest_layers_can_then_use_freed_memory(widths, parts, monkeypatch):
+    monkeypatch.setattr("hlo.frontends.torch.freeing._WORTH_A_CUT", 0)
+    layers = (layer for sizes in itertools.pairwise([8, *widths]) for layer in (nn.Linear(*sizes), nn.Tanh()))
+    _, backward = assert_like_eager(nn.Sequential(*layers), torch.randn(32, 8)).graphs
+    assert len(backward.parts) == parts

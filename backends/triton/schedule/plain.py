@@ -38,7 +38,9 @@ from hlo.kernel.ir import AxisOp, Kernel, Load, Reduce, Sort
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
+_MANY_TOTALS = 5  # each takes a register for each of a thread's elements, so large tiles would spill
 _REDUCTION_TILE = 4096
+_SMALL_TILE = 1024
 _LONGEST_RESIDENT_ROW = 16384
 _SORTED_PER_WARP = 1024
 _LARGE_OUTER_PRODUCT = 1 << 23  # elements
@@ -174,8 +176,10 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
-    small = _Choice(tile=1024, per_thread=4)
+    small = _Choice(tile=_SMALL_TILE, per_thread=4)
     is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
+    if is_crowded and sum(node.axis == main.axis for node in kernel.axis_ops) >= _MANY_TOTALS:
+        return [small, small._replace(tile=512), small._replace(per_thread=8)]
     return [small, *usual] if is_crowded else [*usual, small]
 
 
@@ -196,6 +200,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
             return plan
     spread = [*structure.parallel, *([outer] if outer else [])]
     can_split = main.axis in structure.splittable and not outer and not packed
+    if can_split and not pointwise.is_light(kernel):  # a few full tiles would leave most of the machine idle
+        choice = choice._replace(tile=min(choice.tile, max(floor_power(work(main) / target.units), _SMALL_TILE)))
     tiler, fast = Tiler(kernel, choice.tile), fast_axes(kernel)
     for axis in structure.resident:
         tiler.fix(axis, ceil_power(axis.size))

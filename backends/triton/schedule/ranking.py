@@ -13,6 +13,7 @@ from hlo.backends.triton import cost
 from hlo.backends.triton.loop_cost import trip_seconds
 from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, pointwise, vector
 from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule
+from hlo.backends.triton.schedule.repacking import after_copies, repack_tables
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.kernel.analysis.structure import work
 from hlo.kernel.ir import Compute, Kernel, Load, Node, Refusal
@@ -72,7 +73,12 @@ COST_MODEL = CostModel(kernel_seconds, trip_seconds)
 
 def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
     """Ways to run the kernel, the likeliest first."""
+    kernel = in_memory_order(kernel) if kernel.axis_ops and not kernel.dots else kernel
     by_form = [_offers(form, target) for form in _forms(kernel, strict)]
+    copies, rest = repack_tables(kernel)
+    if copies:
+        repacked = _offers(_forms(rest, strict)[0], target)
+        by_form.insert(0, (Offer(seconds, after_copies(copies, plan, target)) for seconds, plan in repacked))
     # The first form was chosen for what the estimates do not see: how its loads and stores fall on memory.
     offers = chain(*(islice(offers, 1) for offers in by_form), *by_form)
     first = next(offers, None)
@@ -112,7 +118,6 @@ def _with_starts(offer: Offer, target: GpuTarget) -> Offer:
 
 def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
     """The kernel as it is, and jammed if that shares loads, the likelier first."""
-    kernel = in_memory_order(kernel) if kernel.axis_ops and not kernel.dots else kernel
     wider = kernel if kernel.dots else jammed(jammed_window(kernel, contract=not strict))
     if wider is kernel:
         return (kernel,)

@@ -1,4 +1,4 @@
-"""Copies of a product's operands as the matrix units read them fastest: aligned, and with the right axis minor."""
+"""Copies of a kernel's operands in the layout that it reads fastest: aligned, and with the right axis minor."""
 
 from __future__ import annotations
 
@@ -6,14 +6,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hlo.backends.triton.schedule.plain import plans
-from hlo.backends.triton.schedule.plan import LINE_BYTES, VECTOR_BYTES, Plan
+from hlo.backends.triton.schedule.plan import LINE_BYTES, VECTOR_BYTES, Plan, fast_axes
 from hlo.backends.triton.targets import GpuTarget
 from hlo.dtypes import F32
-from hlo.kernel.analysis.accesses import is_tf32, unmasked
-from hlo.kernel.analysis.structure import own_axes
-from hlo.kernel.ir import Dot, Kernel, Node
+from hlo.kernel.analysis.accesses import contiguous_run, is_tf32, unmasked
+from hlo.kernel.analysis.structure import own_axes, points, work
+from hlo.kernel.ir import Dot, Indirect, Kernel, Load, Node
 from hlo.kernel.lower.graph import Graph
 from hlo.kernel.transform.rewrites import scratch_end, through_scratch
+
+_WORTH_A_COPY = 1 << 25  # terms
+_LEAST_READS = 256  # of each element of a table
+_MOST_TABLES = 2
 
 
 def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
@@ -29,6 +33,31 @@ def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kern
         value = Graph().compute("reduce-precision", F32, store.value, exponent_bits=8, mantissa_bits=10)
         copy = Kernel(copy.axes, (replace(store, value=value),))
     return copy, rest
+
+
+def repack_tables(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
+    """Kernels that copy the small arrays which a long sum reads again and again across the grain, and the rest.
+
+    The weights of a depthwise convolution are such, if its channels are minor in the image alone.
+    """
+    copies: list[Kernel] = []
+    main = max(kernel.axis_ops, key=work, default=None)
+    if main is None or kernel.dots or work(main) < _WORTH_A_COPY or not (fast := fast_axes(kernel)):
+        return copies, kernel
+
+    def is_table(load: Load) -> bool:
+        is_direct = not load.guard and not any(isinstance(variable, Indirect) for variable in load.address.variables)
+        is_across = {fast[0], main.axis} <= load.axes and contiguous_run(load, fast[0]) == 1
+        return (
+            is_direct and is_across and load.buffer.role == "operand" and _LEAST_READS * points(load.axes) <= work(main)
+        )
+
+    for _ in range(_MOST_TABLES):
+        if table := next((x for x in kernel.accesses if isinstance(x, Load) and is_table(x)), None):
+            order = sorted((axis for axis in kernel.axes if axis in table.axes), key=lambda axis: axis == fast[0])
+            copy, kernel = through_scratch(kernel, table, order)
+            copies.append(copy)
+    return copies, kernel
 
 
 def after_copies(copies: Sequence[Kernel], own: Plan, target: GpuTarget) -> Plan:

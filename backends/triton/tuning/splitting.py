@@ -58,7 +58,7 @@ def _slow(uses: Mapping[Instruction, int], options: Options) -> list[Instruction
     for fusion, count in uses.items():
         seconds = options.context.measured(fusion)
         if seconds and kinds.kind_of(fusion) is kinds.PLAIN:
-            roofline = cost.fusion_seconds(fusion, options)
+            roofline = cost.least_seconds(fusion, options)
             if seconds > _FAR * roofline and count * (seconds - roofline) >= _SMALLEST_LOSS * total:
                 losses[fusion] = count * (seconds - roofline)
     is_worthwhile = sum(losses.values()) >= _SMALLEST_TOTAL_LOSS * total

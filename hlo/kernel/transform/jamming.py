@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from operator import and_
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ _MOST_AXIS_OPS = 16
 _MOST_LOADS = 32  # in one position, unless it had more before; all may be in registers at once
 _MOST_NODES_COPIED = 1600  # which bounds both the work here and the code
 _LARGEST_WINDOW = 256
+_MOST_SLIDING_LOADS = 3
 _SAMPLES = 14
 _WORTHWHILE = 0.6  # loads and nodes for each result, against those before
 _NEARLY_AS_GOOD = 1.15
@@ -91,14 +92,14 @@ def has_gaps(kernel: Kernel) -> bool:
     return any(run < _WHOLE_SECTORS and points(store.axes) >= _FEWEST_POSITIONS for store, run in runs)
 
 
-def _window(kernel: Kernel) -> Var | None:
+def _sliding_axis(kernel: Kernel) -> Var | None:
     """The kernel's one summed axis, if an array slides along it as in a convolution."""
     axes = {node.axis for node in kernel.axis_ops}
     if len(axes) != 1 or any(axes <= store.axes for store in kernel.stores):
         return None
     (axis,) = axes
     slides = any(axis in load.axes and points(load.axes) >= 2 * load.buffer.size for load in _plain_loads(kernel))
-    return axis if slides and axis.size <= _LARGEST_WINDOW and is_simple_along(kernel, axis) else None
+    return axis if slides and is_simple_along(kernel, axis) else None
 
 
 def jammed_window(kernel: Kernel, *, contract: bool) -> Kernel:
@@ -106,8 +107,10 @@ def jammed_window(kernel: Kernel, *, contract: bool) -> Kernel:
 
     With `contract`, their sums take fused multiply-adds.
     """
-    if (window := _window(kernel)) is None:
+    if (window := _sliding_axis(kernel)) is None:
         return kernel
+    if window.size > _LARGEST_WINDOW:
+        return _jammed_taps(kernel, window, contract)
     taps = [Digit(window, low, high // low) for low, high in pairwise(_bounds(_plain_loads(kernel), window))]
     options = []
     for digit in [Digit(window, 1, window.size)] if window.size <= _MOST_TAPS else taps:
@@ -116,6 +119,44 @@ def jammed_window(kernel: Kernel, *, contract: bool) -> Kernel:
             if best := _best_digit(written):
                 options.append((not _breaks_runs(written, best), best.base * digit.base, written, best))
     return _jam(*max(options, key=lambda option: option[:2])[2:]) if options else kernel
+
+
+def _jammed_taps(kernel: Kernel, summed: Var, contract: bool) -> Kernel:
+    """For the gradient of a window's weights: each position makes a row of taps, from a run of neighbouring terms."""
+    loads = [load for load in _plain_loads(kernel) if summed in load.axes]
+    if len(loads) > _MOST_SLIDING_LOADS or len(kernel.axis_ops) > 1:
+        return kernel
+    runs = [
+        Digit(summed, low, count)
+        for low, high in pairwise(_bounds(loads, summed))
+        if (count := max(n for n in range(1, _MOST_COPIES + 1) if high // low % n == 0)) > 2 and high % low == 0
+    ]
+    for run, taps in product(runs, _short_dimensions(kernel, loads)):
+        is_small = run.base * taps.base * len(kernel.nodes) <= _MOST_NODES_COPIED
+        if is_small and any(_overlaps(load, run, taps) for load in loads):
+            return _jam(_written_out(kernel, run, contract), taps)
+    return kernel
+
+
+def _overlaps(load: Load, run: Digit, taps: Digit) -> bool:
+    """Whether neighbouring terms read some of the same elements, for different taps."""
+    stride, dilation = abs(_step(load, run)), abs(_step(load, taps))
+    return 0 < stride < taps.base * dilation and stride % dilation == 0
+
+
+def _short_dimensions(kernel: Kernel, loads: Sequence[Load]) -> list[Digit]:
+    dimensions = ((axis, *ends) for axis in analyse(kernel).parallel for ends in pairwise(_bounds(loads, axis)))
+    return [
+        Digit(axis, low, high // low) for axis, low, high in dimensions if high % low == 0 and high <= _MOST_TAPS * low
+    ]
+
+
+def _step(access: Load | Store, digit: Digit) -> int:
+    """How far the address moves from the digit's first value to its second."""
+    zeros = dict.fromkeys(access.address.variables, constant(0))
+    return (
+        access.address.substitute(zeros | {digit.axis: constant(digit.step)}) - access.address.substitute(zeros)
+    ).offset
 
 
 def _written_out(kernel: Kernel, digit: Digit, contract: bool) -> Kernel:
@@ -239,13 +280,7 @@ def _evaluate(expr: Expr, known: dict[Atom, Any]) -> Any:
 
 def _breaks_runs(kernel: Kernel, digit: Digit) -> bool:
     """What `has_gaps` would say after jamming by the digit, which is too costly to try for each digit."""
-    first, second = constant(0), constant(digit.step)
-    zeros = dict.fromkeys(kernel.axes, first)
-    gaps = (
-        store.address.substitute(zeros | {digit.axis: second}) - store.address.substitute(zeros)
-        for store in kernel.stores
-    )
-    return any(0 < abs(gap.offset) < _WHOLE_SECTORS for gap in gaps)
+    return any(0 < abs(_step(store, digit)) < _WHOLE_SECTORS for store in kernel.stores)
 
 
 def _bounds(loads: Iterable[Load], axis: Var) -> list[int]:
