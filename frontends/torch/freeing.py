@@ -1,4 +1,4 @@
-"""Where to cut a backward graph, so that its largest temporaries take the memory of saved tensors that it has finished with.
+"""Where to cut a backward graph, so that its largest temporaries take the memory of saved tensors that are done with.
 
 A part allocates its whole arena before it starts, and frees its arguments when it ends. In a network whose early layers
 are the largest, one part would hold those layers' temporaries beside everything that the forward pass saved.

@@ -22,6 +22,7 @@ _MOST_REPEATED_STEPS = 1500  # with the bound on members, this is a kernel's bud
 _STEPS_PER_INSTRUCTION = 25
 _FREE_STEPS = 150_000  # a few seconds
 _MEMBERS_FORMED_PER_STEP = 8
+_USUAL_RANK = 6  # a step takes longer in proportion for arrays of more dimensions
 _TILE = 16
 _LARGE_PRODUCT = 1 << 22  # terms
 _CHARACTERS_PER_STEP = 16  # of an index expression
@@ -76,7 +77,8 @@ class Estimator:
         most = len(group.members) + min(_STEPS_PER_MEMBER * len(group.members) + 200, _MOST_REPEATED_STEPS)
         self.budget.spent += most // 2  # a refusal may take any number up to the most
         kernel, steps = lower_counting(region, most)
-        self.budget.spent += steps + _index_work(kernel) - most // 2
+        rank = max(len(op.dims) for op in group.members if not op.shape.is_tuple)
+        self.budget.spent += steps * max(rank, _USUAL_RANK) // _USUAL_RANK + _index_work(kernel) - most // 2
         target = self.options.target
         _require_tiles(kernel, group)
         copied = sum(_copied_bytes(kernel, group, root) for root in group.roots if update_of(root))

@@ -151,7 +151,7 @@ def test_the_first_candidate_is_dropped_only_if_all_others_agree_against_it(
 
 
 def test_if_the_check_refuses_a_winner_the_others_race_again(square, races, monkeypatch):
-    first, second, hazardous = candidates = [candidate(repeats=repeats + 1) for repeats in range(3)]
+    _, second, hazardous = candidates = [candidate(repeats=repeats + 1) for repeats in range(3)]
     monkeypatch.setattr(choose, "_build", lambda codes, _, checked: set(codes) - ({hazardous} if checked else set()))
     options = Options(dataclasses.replace(H100, device=0))
     for _ in range(2):

@@ -15,7 +15,7 @@ from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, p
 from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule
 from hlo.backends.triton.schedule.repacking import after_copies, repack_tables
 from hlo.backends.triton.targets import GpuTarget, as_gpu
-from hlo.kernel.analysis.structure import work
+from hlo.kernel.analysis.structure import own_axes, work
 from hlo.kernel.ir import Compute, Kernel, Load, Node, Refusal
 from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window
 from hlo.kernel.transform.renumbering import in_memory_order
@@ -30,6 +30,7 @@ _SECONDS = attrgetter("seconds")
 _SUMS_SLOWDOWN = 2  # against the cost model, of a product that threads work out by themselves
 _MODELS_DIFFER = 1.4  # by up to this, without either being wrong; and layouts are yet to be chosen
 _MOST_INSTRUCTIONS = 10_000  # of a runner-up. Building takes seconds at this size, and over a minute at four times it
+_TINY_SIDE = 4  # of a product, whose tiles would be mostly padding
 _WORTH_ASKING = 4  # launches; asking the schedules about a shorter kernel gains too little for the time that it takes
 
 
@@ -61,6 +62,9 @@ def kernel_seconds(kernel: Kernel, target: Target) -> float:
     is_bare = len(kernel.axis_ops) == 1 and all(isinstance(side, Load) for dot in kernel.dots for side in dot.inputs)
     if not kernel.dots or is_bare or seconds < _WORTH_ASKING * gpu.launch_seconds:
         return seconds
+    is_tiny = all(min(axis.size for axis in own_axes(kernel, dot)) <= _TINY_SIDE for dot in kernel.dots)
+    if is_tiny and (sums := _as_sums(kernel, gpu)):
+        return max(seconds, sums[0] / _MODELS_DIFFER)
     tiled = matrix.rough_seconds(kernel, gpu, enough=_MODELS_DIFFER * seconds) or 0
     if tiled <= _MODELS_DIFFER * seconds:
         return seconds
