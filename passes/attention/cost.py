@@ -15,6 +15,9 @@ _NARROWEST = 16  # the matrix units pad to this
 _WIDEST_TILE = 256  # a wider result is made in runs of half this, each of which computes the scores again
 _TILE = 64  # rows and keys
 _START = 128  # a fused kernel's loop takes as long to start as this many rows or keys do
+# A gradient's kernels read each operand along both its axes, and the matrix units cannot transpose f32. Two narrow
+# networks took 1.5 and 2.5 times their estimates on an H100.
+_F32_GRADIENT_SLOWDOWN = 2.5
 _LEAST_GAIN = 1  # launches. The proposal also keeps its products from fusing with their other neighbours
 # Softmax attention is also fused at some loss by this estimate, which does not count the memory that it saves, nor the
 # masked blocks that it skips.
@@ -49,7 +52,8 @@ class Proposal(NamedTuple):
         """For scores with no softmax, which get no schedule for less than a tile."""
         if min(self.rows, self.keys) < _TILE:
             return False
-        return self._stored(target, 0) - self._recomputed(target) > _LEAST_GAIN * target.launch_seconds
+        slowdown = _F32_GRADIENT_SLOWDOWN if self.itemsize == 4 and self._passes > 1 else 1
+        return self._stored(target, 0) - slowdown * self._recomputed(target) > _LEAST_GAIN * target.launch_seconds
 
     def suits_softmax(self, target: Target, *, is_attention: bool) -> bool:
         """A softmax that is never divided by its total is a classifier's loss, whose memory nobody grudges."""

@@ -19,6 +19,8 @@ from hlo.backends.triton.schedule.plan import (
     ceil_power,
     fast_axes,
     floor_power,
+    instructions,
+    is_costly,
     large_accesses,
 )
 from hlo.backends.triton.targets import GpuTarget
@@ -43,7 +45,7 @@ _REDUCTION_TILE = 4096
 _SMALL_TILE = 1024
 _LONGEST_RESIDENT_ROW = 16384
 _SORTED_PER_WARP = 1024
-_LARGE_OUTER_PRODUCT = 1 << 23  # elements
+_WORTH_CUTTING = 1 << 23  # elements
 _LEAST_SHARING = 16  # uses of each element of an outer product's factor
 _MOST_CTAS = 1 << 14  # that a split makes; more would only take longer to start
 _LONG_ROW = 512  # elements; a tile takes several shorter rows anyway
@@ -67,24 +69,51 @@ def plans(kernel: Kernel, target: GpuTarget, *, packed: bool = False) -> Iterato
         if sum(map(traffic, kernel.accesses)) >= _WORTH_TUNING:
             yield from (Plan((stage,)) for stage in pointwise.other_stages(kernel, target))
         return
-    if not packed and (factored := _as_outer_product(kernel)):
-        yield next(_reductions(factored, target, packed=False))
-    yield from _reductions(kernel, target, packed=packed)
+    cuts = [] if packed else list(_cuts(kernel))
+    if likeliest := next(
+        (cut for axis, cut in cuts if _is_outer_product(kernel, axis) or _uncovers_runs(kernel, cut)), None
+    ):
+        yield next(_reductions(likeliest, target, packed=False))
+    usual = _reductions(kernel, target, packed=packed)
+    yield next(usual)
+    if sharing := next((cut for _, cut in cuts if 2 * _costly_work(cut) < _costly_work(kernel)), None):
+        yield next(_reductions(sharing, target, packed=False))
+    yield from usual
 
 
-def _as_outer_product(kernel: Kernel) -> Kernel | None:
-    """The kernel with an axis cut in two, if some loads follow only its major part and others only its minor part."""
+def _cuts(kernel: Kernel) -> Iterator[tuple[Var, Kernel]]:
+    """The kernel with an axis cut in two, wherever some load follows only its major part or only its minor part."""
     main = max(kernel.axis_ops, key=work)
-    if work(main) < _LARGE_OUTER_PRODUCT or not all(is_simple_along(kernel, c.axis) for c in kernel.axis_ops):
-        return None
+    if work(main) < _WORTH_CUTTING:
+        return
     for axis in (axis for axis in reversed(kernel.axes) if axis in main.axes | {main.axis}):
-        loads = [load for load in kernel.accesses if isinstance(load, Load) and axis in load.axes]
-        if any(points(load.axes) < _LEAST_SHARING * load.buffer.size for load in loads):
-            continue
-        widths = {d.divisor for load in loads for d in load.address.divisions() if d.base.atom == axis}
-        if len(widths) == 1 and axis.size % (width := widths.pop()) == 0:
-            return cut(kernel, axis, [axis.size // width, width])[0]
-    return None
+        if is_simple_along(kernel, axis):
+            for width in (width for width in sorted(_widths(kernel, axis)) if axis.size % width == 0):
+                yield axis, cut(kernel, axis, [axis.size // width, width])[0]
+
+
+def _widths(kernel: Kernel, axis: Var) -> set[int]:
+    loads = (load for load in kernel.accesses if isinstance(load, Load))
+    return {d.divisor for load in loads for d in load.address.divisions() if d.base.atom == axis}
+
+
+def _is_outer_product(kernel: Kernel, axis: Var) -> bool:
+    loads = (load for load in kernel.accesses if isinstance(load, Load) and axis in load.axes)
+    are_shared = all(points(load.axes) >= _LEAST_SHARING * load.buffer.size for load in loads)
+    return (
+        are_shared and len(_widths(kernel, axis)) == 1 and all(is_simple_along(kernel, c.axis) for c in kernel.axis_ops)
+    )
+
+
+def _uncovers_runs(kernel: Kernel, cut: Kernel) -> bool:
+    """Whether only the cut has an axis along which the largest array is contiguous."""
+    before, after = (large_accesses(each)[0] for each in (kernel, cut))
+    has_runs = [any(contiguous_run(access, axis) > 1 for axis in access.axes) for access in (before, after)]
+    return has_runs == [False, True]
+
+
+def _costly_work(kernel: Kernel) -> float:
+    return sum(instructions(node) * points(node.axes) for node in kernel.nodes if is_costly(node))
 
 
 def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[Plan]:
@@ -224,7 +253,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         left = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
         tiler.fill(axis, left / (2 * target.units))
     warps = 4 if packed else min(max(floor_power(tiler.tile() / (32 * choice.per_thread)), choice.least_warps), 32)
-    schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages)
+    has_loop = any(tiler.chosen.get(axis, 1) < axis.size for axis in structure.sequential)
+    schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages if has_loop else 1)
     wanted = target.units * max(choice.warps_per_unit // warps, 1) // schedule.ctas  # runs that would fill the machine
     if outer:
         has_wide_partials = any(c.axis == outer and points(c.axes) > 16 for c in kernel.axis_ops)

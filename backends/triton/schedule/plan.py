@@ -79,6 +79,11 @@ def is_costly(node: Node) -> bool:
     return isinstance(node, Compute) and OPS[node.opcode].flops > 4
 
 
+def instructions(node: Node) -> float:
+    """About how many each of a thread's elements takes."""
+    return OPS[node.opcode].flops * (4 if node.dtype.bits > 32 else 1) if isinstance(node, Compute) else 2
+
+
 def large_accesses(kernel: Kernel) -> list[Load | Store]:
     """The accesses that decide the kernel's speed, the largest first."""
     accesses = sorted(kernel.accesses, key=lambda access: -traffic(access))

@@ -6,7 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from hlo.backends.triton.schedule.plan import Schedule, Stage, Tiler, ceil_power, fast_axes, floor_power, large_accesses
+from hlo.backends.triton.schedule.plan import (
+    Schedule,
+    Stage,
+    Tiler,
+    ceil_power,
+    fast_axes,
+    floor_power,
+    instructions,
+    is_costly,
+    large_accesses,
+)
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Division, Var
 from hlo.kernel.analysis.accesses import contiguous_run, traffic
@@ -19,6 +29,7 @@ _CTA_BYTES = 8192  # an H100 starts one CTA in 1.2 ns, so a light one must move 
 _LIGHT_NODES = 24
 _STORES_AT_FULL_TILE = 4  # stores come last, so all their values are in registers at once
 _ACCESSES_AT_FULL_TILE = 32  # and the assembler starts all loads early
+_COSTLY_INSTRUCTIONS_AT_FULL_TILE = 256  # more copies of such routines only spill, and take long to build
 _MANY_ACCESSES = 80  # with one element a thread, such a kernel is spared Triton's slowest pass
 _THREADS = 128
 _MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
@@ -60,7 +71,8 @@ def stage(
     full = 4 * _POINTWISE_TILE if len(fast) > 1 else ceil_power(int(_CTA_BYTES / moved)) if is_light(kernel) else 0
     full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
     crowding = len(kernel.stores) / _STORES_AT_FULL_TILE, len(kernel.accesses) / _ACCESSES_AT_FULL_TILE
-    full //= ceil_power(math.ceil(max(crowding)))
+    code = sum(instructions(node) for node in kernel.nodes if is_costly(node) and node.axes.issuperset(fast or grid))
+    full //= ceil_power(math.ceil(max(*crowding, code / _COSTLY_INSTRUCTIONS_AT_FULL_TILE)))
     if len(kernel.accesses) >= _MANY_ACCESSES:
         full = _THREADS
     budget = max(min(floor_power(points(grid) / target.units), floor_power(scale * full)), _THREADS)

@@ -12,15 +12,14 @@ from operator import attrgetter
 from hlo.backends.triton import cost
 from hlo.backends.triton.loop_cost import trip_seconds
 from hlo.backends.triton.schedule import attention, batch_sums, matrix, plain, pointwise, vector
-from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule
+from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule, instructions
 from hlo.backends.triton.schedule.repacking import after_copies, repack_tables
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.kernel.analysis.structure import own_axes, work
-from hlo.kernel.ir import Compute, Kernel, Load, Node, Refusal
+from hlo.kernel.ir import Kernel, Load, Node, Refusal
 from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window
 from hlo.kernel.transform.renumbering import in_memory_order
 from hlo.kernel.transform.rewrites import without_dots
-from hlo.ops import OPS
 from hlo.passes.target import CostModel, Target
 
 # Gives its offers, the likeliest first, or none if it does not serve the kernel.
@@ -95,13 +94,12 @@ def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
 def _instructions(plan: Plan) -> int:
     """About how many its longest kernel has. Each of a thread's elements gets its own copy of every op."""
 
-    def each(node: Node) -> float:
-        return OPS[node.opcode].flops * (4 if node.dtype.bits > 32 else 1) if isinstance(node, Compute) else 2
-
     def copies(node: Node, schedule: Schedule) -> int:
         return schedule.unrolled * -(-math.prod(map(schedule.block, node.axes)) // (32 * schedule.num_warps))
 
-    return int(max(sum(each(x) * copies(x, schedule) for x in kernel.nodes) for kernel, schedule in plan.stages))
+    return int(
+        max(sum(instructions(x) * copies(x, schedule) for x in kernel.nodes) for kernel, schedule in plan.stages)
+    )
 
 
 def _offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
