@@ -191,7 +191,11 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     if structure.resident and structure.splittable:  # rows and columns at once, which takes many registers
         one_warp = _Choice(tile=1024, per_thread=32, stages=3, least_warps=1, warps_per_unit=8)  # needs no barriers
         wider = _Choice(tile=1024, stages=3, least_warps=2, warps_per_unit=12)
-        return [one_warp, wider] if points(structure.resident) <= 1024 else [wider, wider._replace(per_thread=8)]
+        if points(structure.resident) > 1024:
+            return [wider, wider._replace(per_thread=8)]
+        if all(_LEAST_SHARING * points(x.axes) <= work(main) for x in kernel.accesses):  # no stream to pipeline
+            return [_Choice(tile=2048), _Choice(tile=1024, per_thread=8), one_warp._replace(stages=1)]
+        return [one_warp, wider]
     if main.axis.size > _LONGEST_RESIDENT_ROW and main.axis not in structure.splittable:
         rows = [_Choice(tile=8192), _Choice(per_thread=32, stages=3), _Choice(tile=16384)]
         largest = large_accesses(kernel)[0]
