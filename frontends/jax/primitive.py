@@ -20,6 +20,7 @@ from hlo.backends.compile import compile_text
 from hlo.backends.runtime import cache
 from hlo.backends.runtime.activity import compiling
 from hlo.backends.runtime.executable import Executable, Signature
+from hlo.backends.runtime.launcher import library
 from hlo.backends.triton.targets import gpu_target
 from hlo.errors import UnsupportedError
 from hlo.frontends.jax import private as jax_private
@@ -94,7 +95,10 @@ def _lower_call(
 
     if cut_by is None:
         warn_of_inner_layouts(call_jaxpr, name)
-    with compiling("" if survey and survey.dry else name, to_run=True):
+    is_dry = survey is not None and survey.dry
+    with compiling("" if is_dry else name, to_run=True):
+        if platform == "cuda" and settings.backend in ("auto", "triton") and not is_dry:
+            library.start_building("cuda")  # while JAX lowers the function
         return _Lowering(context, name, settings, survey, cut_by).lower(call_jaxpr, operands)
 
 

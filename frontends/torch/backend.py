@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 
+from hlo.backends.runtime.launcher import library
 from hlo.errors import ArgumentError
 from hlo.frontends.torch.attention import keeping_attention_whole
 from hlo.frontends.torch.decompositions import decompositions
@@ -37,7 +38,10 @@ def compile_graph(
     graph: fx.GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """The entry point that Dynamo calls."""
-    return capture(graph, examples, settings_from(mode, options), lambda compiled: None)
+    settings = settings_from(mode, options)
+    if settings.backend in ("auto", "triton") and any(getattr(example, "is_cuda", False) for example in examples):
+        library.start_building("cuda")  # while AOTAutograd traces
+    return capture(graph, examples, settings, lambda compiled: None)
 
 
 def capture(

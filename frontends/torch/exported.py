@@ -108,7 +108,7 @@ class CompiledProgram:
             raise UnsupportedError(
                 "only a program that has static sizes, one device and tensors as results can be saved"
             )
-        part = Part(self._graph, _NAME, devices.pop(), self._settings, is_trusted=True)
+        part = Part(self._graph, _NAME, devices.pop(), self._settings, doubted=())
         part.is_static = True  # an argument that is a Python number has been written into the graph
         return part
 

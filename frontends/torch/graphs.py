@@ -46,6 +46,7 @@ class CompiledGraph:
         self.parts: list[Part] = []
         placeholders = graph.graph.find_nodes(op="placeholder")
         self._slots = {node: number for number, node in enumerate(placeholders)}
+        self._trusted = set(placeholders)
         self._unguarded = [] if is_guarded else self._static_tensors(placeholders)
         updates = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         self._updated = {self._slots.get(node.args[0]) for node in updates}
@@ -64,8 +65,9 @@ class CompiledGraph:
     def _step(self, graph: fx.GraphModule, step: Group | fx.Node, name: str, settings: TorchSettings) -> _Step:
         run: Callable[[list[Any]], Sequence[Any]]
         if isinstance(step, Group):
-            is_trusted = all(node.op == "placeholder" for node in step.inputs)
-            run = part = Part(step.as_graph(graph), name, step.device, settings, is_trusted)
+            doubted = [number for number, node in enumerate(step.inputs) if node not in self._trusted]
+            run = part = Part(step.as_graph(graph), name, step.device, settings, doubted)
+            self._trusted.update(step.outputs if part.is_static else ())
             self.parts.append(part)
             inputs, outputs, is_sure = list(step.inputs), list(step.outputs), part.is_static
         else:

@@ -79,11 +79,11 @@ class Part:
     """Call it with a list of the graph's arguments."""
 
     def __init__(
-        self, graph: fx.GraphModule, name: str, device: torch.device, settings: TorchSettings, is_trusted: bool
+        self, graph: fx.GraphModule, name: str, device: torch.device, settings: TorchSettings, doubted: Sequence[int]
     ) -> None:
-        """Unless it `is_trusted`, an argument comes from an op whose fake implementation may have misstated it."""
-        placeholders = enumerate(graph.graph.find_nodes(op="placeholder"))
-        self._doubted = [(n, node) for n, node in placeholders if not is_trusted and is_static(node)]
+        """The `doubted` arguments come from ops whose fake implementations may have misstated them."""
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        self._doubted = [(number, placeholders[number]) for number in doubted if is_static(placeholders[number])]
         self.graph, self.name, self.device, self.settings = graph, name, device, settings
         nodes = [node for node in graph.graph.nodes if node.op != "output"]
         self.is_static = all(map(is_static, nodes))

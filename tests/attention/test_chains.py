@@ -138,3 +138,15 @@ def test_scores_are_stored_if_each_pass_would_read_another_array_of_their_size()
 
     assert is_fused(jax.ShapeDtypeStruct((512,), jnp.bfloat16))
     assert not is_fused(jax.ShapeDtypeStruct((200_000, 512), jnp.bfloat16))
+
+
+@pytest.mark.parametrize(("dtype", "is_fused"), [(jnp.bfloat16, True), (F32, False)])
+def test_the_gradient_of_a_narrow_network_stores_its_scores_in_f32(dtype, is_fused):
+    def loss(x, first, second):
+        return jnp.square(jax.nn.silu(x @ first) @ second).sum()
+
+    shapes = (jax.ShapeDtypeStruct(dims, dtype) for dims in ((131_072, 24), (24, 200), (200, 48)))
+    module = hlo.parse(trace_to_hlo(jax.grad(loss, (0, 1, 2)), *shapes))
+    pipeline.optimize(module, for_h100())
+    sizes = (shape.size for op in module.entry.instructions for _, shape in op.shape.leaves())
+    assert (max(sizes) < 131_072 * 200) == is_fused

@@ -1,5 +1,6 @@
 """Programs that reach each kind of schedule, against NumPy; and what their PTX must look like."""
 
+import itertools
 import math
 import re
 
@@ -11,6 +12,7 @@ import pytest
 import hlo
 from bench import suite
 from hlo.backends.compile import compile_module
+from hlo.backends.triton import generate
 from hlo.backends.triton.schedule import plain, ranking
 from hlo.backends.triton.toolchain.build import build
 from hlo.frontends.jax.tracing import trace_to_hlo
@@ -102,12 +104,43 @@ def test_reductions_of_an_outer_product_read_each_factor_once_a_tile(backend, mo
         outer = a[:, :, None] * b[:, None]
         return jnp.abs(outer).sum((1, 2)), jnp.maximum(outer, 1).sum(0)
 
-    monkeypatch.setattr(plain, "_LARGE_OUTER_PRODUCT", 1)
+    monkeypatch.setattr(plain, "_WORTH_CUTTING", 1)
     a, b = np.round(2 * noise(70, 50)), np.round(2 * noise(70, 36))
     executable = compile_module(hlo.parse(trace_to_hlo(fn, a, b)), backend, Options(mode="fast-compile"))
     assert not any("% 36" in code.source for code in executable.program.codes)
     for got, wanted in zip(executable(a, b), fn(a, b), strict=True):
         np.testing.assert_array_equal(got, wanted)
+
+
+def repeated_columns(x, y):
+    return (x[:, :, None] * y[:, None]).sum(0) + 1
+
+
+def shared_weights(x, y):
+    return (jnp.floor(jnp.exp(y))[:, :, None] * x.reshape(70, 3, 16)).sum(0) + 1
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("fn", "candidate"), [(repeated_columns, 0), (shared_weights, 1)])
+def test_an_axis_is_cut_to_find_runs_or_to_share_costly_ops(fn, candidate, backend, monkeypatch):
+    candidates, arrays = generate.candidates, (np.round(2 * noise(70, 48)), np.round(noise(70, 3)))
+    monkeypatch.setattr(generate, "candidates", lambda *args: itertools.islice(candidates(*args), candidate, None))
+    monkeypatch.setattr(plain, "_WORTH_CUTTING", 1)
+    monkeypatch.setattr("hlo.backends.triton.schedule.ranking.jammed", lambda kernel: kernel)
+    executable = compile_module(hlo.parse(trace_to_hlo(fn, *arrays)), backend, Options(mode="fast-compile"))
+    (code,) = executable.program.codes
+    assert re.search(r"x0_[01]_lane", code.source)
+    np.testing.assert_array_equal(executable(*arrays)[0], fn(*arrays))
+
+
+def test_a_thread_takes_one_element_of_a_kernel_of_many_long_routines():
+    def waves(x):
+        return sum(jnp.sin(x / k) * jnp.expm1(x * k) / (x + k) for k in range(1, 9))
+
+    with jax.enable_x64():
+        module = hlo.parse(trace_to_hlo(waves, jax.ShapeDtypeStruct((1 << 20,), jnp.float64)))
+    (code,) = compile_module(module, "triton-interpreter").program.codes
+    assert code.grid == (1 << 20) // 128
 
 
 @pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
