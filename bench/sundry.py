@@ -35,7 +35,7 @@ def wave_equation_3d(shrink: int) -> Built:
             around += padded[inner, :-2, inner] + padded[inner, inner, 2:] + padded[inner, inner, :-2]
             return new, 2 * new - old + 0.1 * jax.nn.sigmoid(speed) * (around - 6 * new)
 
-        return lax.fori_loop(0, 10, step, (u, u))[1]
+        return jnp.asarray(lax.fori_loop(0, 10, step, (u, u))[1])
 
     return run, normal(176 // shrink, 150, 150), normal(176 // shrink, 150, 150)
 
@@ -193,7 +193,7 @@ def pixel_shuffle_upsampling(shrink: int) -> Built:
         y = lax.conv(jax.nn.leaky_relu(lax.conv(x, first, (1, 1), "SAME")), second, (1, 1), "SAME")
         batch, _, height, width = y.shape
         y = y.reshape(batch, 3, 3, 3, height, width).transpose(0, 1, 4, 2, 5, 3).reshape(batch, 3, 3 * height, -1)
-        return y + jax.image.resize(x, y.shape, "nearest")
+        return jnp.asarray(y + jax.image.resize(x, y.shape, "nearest"))
 
     return upsample, normal(4, 3, 272 // shrink, 480), normal(32, 3, 5, 5, scale=0.1), normal(27, 32, 3, 3, scale=0.1)
 
