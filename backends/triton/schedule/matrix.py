@@ -337,11 +337,11 @@ class _Product:
 
     def _persistent(self, base: Schedule, runs: int, stage_bytes: int) -> Schedule | None:
         """The next tile's operands load while this one is finished, so the epilogue needs room of its own."""
-        others = (node for node in self.kernel.axis_ops if node is not self.main and node.axis != self.spread)
-        # Triton no longer overlaps the products if there are several.
-        if any(others) or self.is_ragged or self.has_other_loops or len(base.blocks) != 3:
+        # Triton no longer overlaps the products if there are several. With a reduction after one, this schedule took
+        # 1 to 3 times as long as the others in 25 races on an H100.
+        if len(self.kernel.axis_ops) > 1 or self.is_ragged or self.has_other_loops or len(base.blocks) != 3:
             return None
-        pieces = max(base.pieces, 2) if base.block(self.columns) >= 128 and self.spread != self.columns else 1
+        pieces = max(base.pieces, 2) if base.block(self.columns) >= 128 else 1
         room = base.block(self.rows) * base.block(self.columns) // pieces * max(2, self._epilogue_bytes(runs))
         stages = min((self.target.local_bytes - 2048 - room) // stage_bytes, _MOST_STAGES)
         return replace(base, num_stages=stages, persistent=self.target.units, pieces=pieces) if stages >= 3 else None

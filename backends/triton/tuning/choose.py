@@ -217,7 +217,8 @@ def _prospect(offers: list[FusionCode]) -> float:
     """What our runners-up are likely to gain beside these calls of a library, as a share of their gain without."""
     if not offers:
         return 1
-    is_cublas_alone = all(isinstance(call.code, MatmulCode) for call in offers[0].calls)
+    # cuBLAS is slow on some layouts of TF32 operands.
+    is_cublas_alone = all(isinstance(call.code, MatmulCode) and not call.code.tf32 for call in offers[0].calls)
     return _PROSPECT_BESIDE_CUBLAS_ALONE if is_cublas_alone else _PROSPECT_BESIDE_A_LIBRARY
 
 
