@@ -12,8 +12,8 @@ from hlo.convolutions import RESULT, as_layer
 from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
-from hlo.kernel.analysis.structure import points
-from hlo.kernel.ir import Compute, Indirect, Load, reachable
+from hlo.kernel.analysis.structure import analyse, points
+from hlo.kernel.ir import Compute, Indirect, Kernel, Load, reachable
 from hlo.ops import ELEMENTWISE
 from hlo.passes.context import Context
 from hlo.passes.layout.views import Layout, significant
@@ -21,6 +21,8 @@ from hlo.shape import Shape, row_major
 
 # Costs are in bytes moved. A tiled transpose wastes about half as much again; scattered elements waste whole sectors.
 _TRANSPOSED = 0.5
+_TRANSPOSED_IN_PASSES = 5.0  # a row no longer stays on chip, so each pass reads and transposes it again
+_LONG_ROW, _MANY_PASSES = 4096, 3
 _SCATTERED = 4.0
 _MISALIGNED = 2.0  # a large matrix whose rows are not whole vectors is copied before the matrix units read it
 _LINE_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 128, 32, 16
@@ -52,6 +54,7 @@ class Walk:
     accesses: list[Access]
     tile_axes: frozenset[Var] | None  # the axes of a matrix kernel's tiles, along any of which it reads equally well
     summed_axes: frozenset[Var] = frozenset()  # those of them that it sums along
+    has_long_passes: bool = False  # whether it goes several times along rows that are too long to share a tile
 
     def cost(self, layouts: Sequence[Layout | None], has_matrix_units: bool) -> float:
         """The bytes wasted under these layouts of the operands and results. An undecided one wastes nothing."""
@@ -81,7 +84,7 @@ class Walk:
             for fastest, widest in minors
             if widest.shape.size == max(access.shape.size for _, access in minors)
         )
-        return cost + _TRANSPOSED * min(transposed, default=0)
+        return cost + (_TRANSPOSED_IN_PASSES if self.has_long_passes else _TRANSPOSED) * min(transposed, default=0)
 
 
 def is_misaligned(shape: Shape, minor: int) -> bool:
@@ -119,7 +122,14 @@ def walk_of(instruction: Instruction, context: Context) -> Walk:
             moved = points(node.axes) * shape.dtype.itemsize if indirect else shape.nbytes
             accesses.append(Access(array, shape, steady, moved, indirect))
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
-    return Walk(list(dict.fromkeys(accesses)), tile_axes or None, frozenset(dot.axis for dot in dots))
+    summed = frozenset(dot.axis for dot in dots)
+    return Walk(list(dict.fromkeys(accesses)), tile_axes or None, summed, _has_long_passes(kernel))
+
+
+def _has_long_passes(kernel: Kernel) -> bool:
+    long = (op for op in kernel.axis_ops if op.axis.size > _LONG_ROW and op.axis not in analyse(kernel).splittable)
+    reading = (any(isinstance(x, Load) and x.axes >= op.axes | {op.axis} for x in reachable([op])) for op in long)
+    return sum(reading) >= _MANY_PASSES
 
 
 def _channels(fusion: Instruction) -> dict[int, int]:

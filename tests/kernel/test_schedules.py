@@ -321,3 +321,10 @@ def test_a_long_kernel_gets_no_candidate_with_many_elements_to_a_thread():
     (fusion,) = (op for op in module.entry.instructions if op.opcode == "fusion")
     schedules = [plan.stages[0].schedule for plan in ranking.plans(lower_fusion(fusion), options.target, strict=False)]
     assert max(math.prod(schedule.blocks.values()) // (32 * schedule.num_warps) for schedule in schedules) <= 8
+
+
+def test_long_rows_that_take_several_passes_stay_rows_though_they_are_misaligned():
+    workload = suite.abstract("distillation_loss_grad")
+    module = hlo.parse(trace_to_hlo(workload.fn, *workload.args))
+    pipeline.optimize(module, for_h100())
+    assert {op.shape.layout for op in module.entry.instructions if op.shape.rank == 2} == {(1, 0)}
