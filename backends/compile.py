@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -23,6 +26,7 @@ from hlo.passes.context import Context
 from hlo.passes.expand.four_bits import has_four_bit_types, pack_four_bit_types
 from hlo.passes.fuel import Fuel
 from hlo.passes.manager import Observer, PassManager
+from hlo.passes.memo import Memo
 from hlo.passes.options import Options
 from hlo.passes.target import GENERIC
 from hlo.text.metadata import without_locations
@@ -110,13 +114,23 @@ def compile_text(
             return restored if restored.source == source else _relocated(restored, source)
         module = source.module()
         activity.lap("parsing")
-        with saving_reproducer(source.module, backend, options):
-            executable = compile_in_place(module, backend, options)
+        with saving_reproducer(source.module, backend, options), _memo_of(module.name, settings) as memo:
+            executable = compile_in_place(module, backend, replace(options, context=Context(memo)))
         executable.source = source
         if options.fuel is None:
             cache.write("executable", name, serialize.to_bytes(executable, machine_code=False))
             activity.lap("disk cache")
     return executable
+
+
+@contextmanager
+def _memo_of(function: str, settings: tuple[str, ...]) -> Iterator[Memo]:
+    """What the last compilation of a function of this name left. This one's takes its place."""
+    name = cache.key(serialize.release(), *settings, function)
+    memo = Memo(json.loads(cache.read("memo", name) or "{}"))
+    yield memo
+    if memo.used:
+        cache.write("memo", name, json.dumps(memo.used).encode())
 
 
 def _relocated(stored: Executable, source: Source) -> Executable:
@@ -168,4 +182,4 @@ def options_for(backend: str, options: Options) -> Options:
         target = found.target()
     elif isinstance(found, KernelBackend) and not isinstance(target, type(found.target())):
         raise ArgumentError(f"the {backend} back end cannot compile for a {type(target).__name__}")
-    return replace(options, target=target, cost=found.cost, context=Context())
+    return replace(options, target=target, cost=found.cost, context=Context(options.context.memo))

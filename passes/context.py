@@ -1,4 +1,4 @@
-"""What one compilation has worked out so far. Nothing in it outlives the compilation."""
+"""What one compilation has worked out so far. Only its `memo` outlives the compilation."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from hlo.ir import Instruction
 from hlo.kernel.ir import Kernel, Refusal
 from hlo.kernel.lower.kernel import lower_fusion
 from hlo.marks import Label
+from hlo.passes.memo import Memo
 from hlo.passes.simplify.structure import kernel_key
 
 T = TypeVar("T")
@@ -27,7 +28,8 @@ class Context:
     share them, and a fusion that a pass has changed never gets stale ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, memo: Memo | None = None) -> None:
+        self.memo = memo
         self.refusals: list[Refused] = []
         self._results: dict[Hashable, dict[Hashable, Any]] = {}
 

@@ -8,17 +8,21 @@ from hlo.backends.cpu.host import host_target
 from hlo.backends.interface import CacheEntry, Codes, KernelBackend, register
 from hlo.backends.runtime.launcher import LoadedProgram, cpu, library
 from hlo.backends.runtime.program import CCode, Code, FusionCode, Program
+from hlo.backends.runtime.serialize import code_as_json, code_from_json
 from hlo.ir import Instruction
 from hlo.passes.options import Options
+from hlo.passes.simplify.structure import kernel_key
 from hlo.passes.target import Target
 from hlo.routines import is_routine, routine_name
 
 
 def _generate(uses: Mapping[Instruction, int], options: Options) -> Codes:
     def generate_one(op: Instruction) -> FusionCode:
-        if not is_routine(op):
-            return generate(op, options)
-        return fft.generate(op, options) if routine_name(op) == "fft" else lapack.generate(op, options)
+        if is_routine(op):
+            return fft.generate(op, options) if routine_name(op) == "fft" else lapack.generate(op, options)
+        if memo := options.context.memo:
+            return code_from_json(memo.recall(("code", kernel_key(op)), lambda: code_as_json(generate(op, options))))
+        return generate(op, options)
 
     return dict(zip(uses, build.building_meanwhile(map(generate_one, uses)), strict=True))
 

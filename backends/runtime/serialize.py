@@ -21,7 +21,7 @@ from hlo.backends.interface import KernelBackend, backend_named
 from hlo.backends.runtime import cache
 from hlo.backends.runtime import program as program_types
 from hlo.backends.runtime.executable import Executable, Signature, Source
-from hlo.backends.runtime.program import Code, LibraryCode
+from hlo.backends.runtime.program import Code, FusionCode, LibraryCode
 from hlo.errors import ArgumentError
 from hlo.ir import Alias
 from hlo.passes.options import Mode, Numerics, Options
@@ -138,6 +138,16 @@ def _cache_entries(executable: Executable, build: bool = False) -> Iterable[tupl
 def _machine_code(executable: Executable) -> tuple[tuple[tuple[str, str], bytes], ...]:
     entries = ((entry, cache.read(*entry)) for entry in _cache_entries(executable, build=True))
     return tuple((entry, data) for entry, data in entries if data is not None)
+
+
+def code_as_json(code: FusionCode) -> Any:
+    encoder = _Encoder([])
+    return [encoder.encode(code), encoder.codes]
+
+
+def code_from_json(value: Any) -> FusionCode:
+    code: FusionCode = _Decoder(value[1], []).decode(value[0])
+    return code
 
 
 class _Encoder:

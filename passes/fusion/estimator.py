@@ -14,6 +14,7 @@ from hlo.kernel.lower.region import Region
 from hlo.kernel.lower.updates import update_of
 from hlo.passes.fusion.groups import Group
 from hlo.passes.fusion.outline import targets_of
+from hlo.passes.memo import fingerprint
 from hlo.passes.options import Options
 from hlo.passes.simplify.structure import Representatives, kernel_key
 
@@ -54,6 +55,7 @@ class Estimator:
         self.budget = Budget()
         self._representatives = Representatives()
         self._kinds: dict[Hashable, int] = {}
+        self._fingerprints: list[str] = []  # of the kinds
         self._kind_of: dict[Instruction, int] = {}
         self._known: dict[Hashable, float | str] = {}
 
@@ -61,35 +63,46 @@ class Estimator:
         if group.seconds is None:
             key = self._key(group)
             if key not in self._known:
-                try:
-                    self._known[key] = self._measure(group)
-                except Refusal as refusal:
-                    self._known[key] = str(refusal)
+                self._known[key], steps = self._recalled(group, key)
+                self.budget.spent += steps
             answer = self._known[key]
             if isinstance(answer, str):
                 raise Refusal(answer)
             group.seconds = answer
         return group.seconds
 
-    def _measure(self, group: Group) -> float:
+    def _recalled(self, group: Group, key: tuple[tuple[int, ...], ...]) -> tuple[float | str, int]:
+        """From the last compilation if it met this group, at the same charge to the budget."""
+        if not (memo := self.options.context.memo):
+            return self._measure(group)
+        structure = " ".join(str(item) if item >= 0 else self._fingerprints[-1 - item] for item in key[0])
+        users = str([len(member.users) for member in group.members])  # which decide where values round
+        return memo.recall(("estimate", structure, key[1], users), lambda: self._measure(group))
+
+    def _measure(self, group: Group) -> tuple[float | str, int]:
+        """Its seconds or why it is refused, and the steps that this took."""
         inputs = {value: value.shape for value in group.inputs}
         region = Region(group.members, inputs, group.roots, [root.shape for root in group.roots], self.options.strict)
         most = len(group.members) + min(_STEPS_PER_MEMBER * len(group.members) + 200, _MOST_REPEATED_STEPS)
-        self.budget.spent += most // 2  # a refusal may take any number up to the most
-        kernel, steps = lower_counting(region, most)
-        rank = max(len(op.dims) for op in group.members if not op.shape.is_tuple)
-        self.budget.spent += steps * max(rank, _USUAL_RANK) // _USUAL_RANK + _index_work(kernel) - most // 2
-        target = self.options.target
-        _require_tiles(kernel, group)
-        copied = sum(_copied_bytes(kernel, group, root) for root in group.roots if update_of(root))
-        return self.options.cost.kernel_seconds(kernel, target) + 2 * copied / target.bytes_per_second
+        target, steps = self.options.target, most // 2  # a refusal may take any number up to the most
+        try:
+            kernel, steps = lower_counting(region, most)
+            rank = max(len(op.dims) for op in group.members if not op.shape.is_tuple)
+            steps = steps * max(rank, _USUAL_RANK) // _USUAL_RANK + _index_work(kernel)
+            _require_tiles(kernel, group)
+            copied = sum(_copied_bytes(kernel, group, root) for root in group.roots if update_of(root))
+            return self.options.cost.kernel_seconds(kernel, target) + 2 * copied / target.bytes_per_second, steps
+        except Refusal as refusal:
+            return str(refusal), steps
 
-    def _key(self, group: Group) -> Hashable:
+    def _key(self, group: Group) -> tuple[tuple[int, ...], ...]:
         numbers: dict[Instruction, int] = {}
-        key: list[Hashable] = []
+        key: list[int] = []
         for member in group.members:
             if member not in self._kind_of:
                 kind = kernel_key(member, self._representatives)
+                if self.options.context.memo and kind not in self._kinds:
+                    self._fingerprints.append(fingerprint(kind))
                 self._kind_of[member] = self._kinds.setdefault(kind, len(self._kinds))
             key += [numbers.setdefault(operand, len(numbers)) for operand in member.operands]
             key.append(-1 - self._kind_of[member])

@@ -13,6 +13,7 @@ from hlo.ir import Computation, Instruction, Module
 from hlo.kernel.analysis.structure import downstream
 from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Node, Refusal
 from hlo.ops import ELEMENTWISE
+from hlo.passes.context import Context
 from hlo.passes.fusion.outline import rounding_can_differ
 from hlo.passes.fusion.priority import fuse
 from hlo.passes.fusion.wrap import wrap
@@ -106,7 +107,7 @@ def _restricted(options: Options, restriction: Restriction, whole: Kernel) -> Op
             raise Refusal("one kernel was measured to be slower")
         return options.cost.kernel_seconds(kernel, target)
 
-    return replace(options, cost=options.cost._replace(kernel_seconds=seconds))
+    return replace(options, cost=options.cost._replace(kernel_seconds=seconds), context=Context())
 
 
 def _fragile_names(body: Computation) -> set[str]:

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+from collections import Counter
 from functools import partial, reduce
 
 import jax
@@ -16,12 +17,17 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import hlo
+from hlo.attributes import Literal
+from hlo.backends.compile import compile_text
+from hlo.backends.cpu import backend as cpu_backend
 from hlo.backends.runtime import activity, native
 from hlo.backends.runtime.program import TritonCode
 from hlo.backends.triton.toolchain import build
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.kernel.loops import reader
 from hlo.kernel.loops.unrolling import Batch
 from hlo.passes.fusion import concatenations, estimator, reasons
+from hlo.passes.memo import fingerprint
 
 X = np.linspace(-1, 1, 96, dtype=np.float32).reshape(8, 12)
 
@@ -43,6 +49,35 @@ def test_an_edit_rebuilds_only_the_kernel_that_it_changes(tmp_path, monkeypatch)
         counts.append(len(re.findall(r"void \*const kernel", "".join(sources))))
     assert counts[0] >= 3
     assert counts[1:] == [1, 0]
+
+
+def test_an_edit_repeats_little_work_and_gives_what_an_empty_cache_would(tmp_path, monkeypatch):
+    work = Counter()
+    for module, name in ((estimator, "lower_counting"), (cpu_backend, "generate")):
+        usual = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, usual=usual, name=name: work.update([name]) or usual(*args))
+
+    def compiled(rate, cache):
+        def step(w, x):
+            for width in range(5, 12):
+                x = jax.nn.softmax(x[:, :width] @ w[:width])
+            return x, w * rate
+
+        monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path / cache))
+        work.clear()
+        return compile_text(trace_to_hlo(step, X.T @ X, X), "cpu").program, work.copy()
+
+    compiled(0.25, "used")
+    (edited, little), (cold, much) = compiled(0.75, "used"), compiled(0.75, "empty")
+    assert edited == cold
+    assert little["generate"] == 1 < much["generate"]
+    assert 5 * little["lower_counting"] < much["lower_counting"]
+
+
+def test_fingerprints_tell_apart_what_prints_alike():
+    values = np.zeros((3, 100), np.float32)
+    values[1:, 50] = -0.0, 1
+    assert len({fingerprint(("constant", Literal(row))) for row in (*values, values[0].view(np.int32))}) == 4
 
 
 def test_the_logger_and_explain_say_where_the_time_went(tmp_path, monkeypatch, caplog):
