@@ -71,3 +71,12 @@ def test_real_programs_are_accurate_at_small_size(name, tmp_path):
     assert row["accurate"] is True
     assert set(row["compile_seconds"]) == {"hlo_jit", "jax.jit"}
     assert "first calls take" in printed
+
+
+@pytest.mark.slow
+def test_the_bench_compiles_several_at_once_and_reports_those_that_run_out_of_time(tmp_path):
+    names, path = ["softmax", "small_mlp", "activation_chain"], tmp_path / "rows.json"
+    output_of(python("-m", "bench", "--small", "--jobs=2", f"--json={path}", *names))
+    assert {row["name"]: row["accurate"] for row in json.loads(path.read_text())} == dict.fromkeys(names, True)
+    assert python("-m", "bench", "--small", "--patience=0.01", f"--json={path}", *names).wait() == 1
+    assert ["--patience ran out" in row["failure"] for row in json.loads(path.read_text())] == [True] * 3

@@ -3,6 +3,7 @@
 CI runs this file with the oldest and the newest Triton. The results of these kernels are checked in test_hazards.py.
 """
 
+import json
 import re
 from pathlib import Path
 
@@ -91,3 +92,25 @@ def test_a_kernel_with_an_unknown_product_is_refused():
     )
     with pytest.raises(InternalError, match="a form that our repairs do not know"):
         build.build([triton_code(f"x = tl.load(out)\ntl.store(out, {block})", out="f32!")])
+
+
+def test_only_a_trial_may_run_a_kernel_that_has_not_passed_the_check(tmp_path, monkeypatch):
+    monkeypatch.setenv("HLO_CACHE_DIR", str(tmp_path))
+    codes, ask, checks = REPRODUCERS["reused registers"](), build.workers.ask, []
+
+    def refusing(request, activity):
+        if "check" not in json.loads(request):
+            return ask(request, activity)
+        checks.append(request)
+        return {"error": "it overwrites an operand"}
+
+    monkeypatch.setattr(build.workers, "ask", refusing)
+    unchecked = build.build(codes, checked=False)
+    assert not checks
+    for _ in range(2):
+        with pytest.raises(InternalError, match="it overwrites an operand"):
+            build.build(codes)
+    monkeypatch.setattr(build.workers, "ask", ask)
+    assert build.build(codes) == unchecked
+    monkeypatch.setattr(build.workers, "ask", refusing)  # the cache now holds that they passed
+    assert build.build(codes) == unchecked
