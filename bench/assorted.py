@@ -1,6 +1,7 @@
 """Twenty programs from as many fields. They were written to try the compiler on code that it was not tuned for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,14 +14,17 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {}
 Array = jax.Array
 
 
-def assorted(build: Callable[[int], tuple[Any, ...]]) -> None:
+def register(into: dict[str, Callable[[bool], Workload]], small: int, build: Callable[[int], tuple[Any, ...]]) -> None:
     """Registers a builder of a function and its arguments. It is given what to divide its long dimensions by."""
 
     def workload(full: bool) -> Workload:
-        fn, *args = build(1 if full else 32)
+        fn, *args = build(1 if full else small)
         return Workload(fn, tuple(args))
 
-    WORKLOADS[build.__name__] = workload
+    into[build.__name__] = workload
+
+
+assorted = partial(register, WORKLOADS, 32)
 
 
 @assorted

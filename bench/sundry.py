@@ -1,27 +1,20 @@
 """Twenty more programs from as many fields, written to try the compiler on code that it was not tuned for."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bench.assorted import register
 from bench.workloads import BF16, F32, Workload, integers, normal, weight
 
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {}
 Array = jax.Array
 Built = tuple[Any, ...]
-
-
-def sundry(build: Callable[[int], Built]) -> None:
-    """Registers a builder of a function and its arguments. It is given what to divide its long dimensions by."""
-
-    def workload(full: bool) -> Workload:
-        fn, *args = build(1 if full else 16)
-        return Workload(fn, tuple(args))
-
-    WORKLOADS[build.__name__] = workload
+sundry = partial(register, WORKLOADS, 16)
 
 
 @sundry

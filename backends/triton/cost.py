@@ -224,23 +224,20 @@ def precision_slowdown(dot: Dot) -> float:
     return _F32_SLOWDOWNS[dot.precision] if dot.left.dtype is F32 else 1
 
 
-def roofline_seconds(kernel: Kernel, target: Target) -> float:
+def roofline_seconds(kernel: Kernel, target: Target, most_ops: float = math.inf) -> float:
     """The least that any schedule could take: one launch, and the memory or the arithmetic units at their full rate."""
     matrix = sum(2 * work(dot) * precision_slowdown(dot) for dot in kernel.dots) / target.matrix_flops_per_second
     ops = sum(OPS[node.opcode].flops * points(node.axes) for node in kernel.nodes if isinstance(node, Compute))
     return target.launch_seconds + max(
-        bytes_moved(kernel) / target.bytes_per_second, matrix, ops / target.ops_per_second
+        bytes_moved(kernel) / target.bytes_per_second, matrix, min(ops, most_ops) / target.ops_per_second
     )
 
 
 def least_seconds(fusion: Instruction, options: Options) -> float:
     """The roofline of a plain fusion's computation, which its kernel's exceeds if that does some work repeatedly."""
-    target, body = options.target, fusion.attributes["calls"].instructions
+    body = fusion.attributes["calls"].instructions
     ops = sum(OPS[op.opcode].flops * op.shape.size for op in body if op.opcode in ELEMENTWISE)
-    kernel = options.context.kernel(fusion, strict=options.strict)
-    matrix = sum(2 * work(dot) * precision_slowdown(dot) for dot in kernel.dots) / target.matrix_flops_per_second
-    once = max(bytes_moved(kernel) / target.bytes_per_second, matrix, ops / target.ops_per_second)
-    return min(target.launch_seconds + once, roofline_seconds(kernel, target))
+    return roofline_seconds(options.context.kernel(fusion, strict=options.strict), options.target, ops)
 
 
 def fusion_seconds(fusion: Instruction, options: Options) -> float:

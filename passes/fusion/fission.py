@@ -10,8 +10,9 @@ from dataclasses import replace
 
 from hlo import marks
 from hlo.ir import Computation, Instruction, Module
+from hlo.kernel.analysis.accesses import is_direct_load
 from hlo.kernel.analysis.structure import downstream
-from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Node, Refusal
+from hlo.kernel.ir import Compute, Kernel, Node, Refusal
 from hlo.ops import ELEMENTWISE
 from hlo.passes.context import Context
 from hlo.passes.fusion.outline import rounding_can_differ
@@ -32,14 +33,10 @@ def _converted(node: Node) -> Node:
     return node
 
 
-def _is_direct_load(node: Node) -> bool:
-    return isinstance(node, Load) and not any(isinstance(variable, Indirect) for variable in node.address.variables)
-
-
 def _product_and_epilogue(kernel: Kernel, whole: Kernel) -> bool:
     """A product reads its operands straight from memory, and only elementwise ops follow it."""
     sides = (_converted(side) for dot in kernel.dots for side in dot.inputs)
-    return not kernel.dots or (len(kernel.axis_ops) == 1 and all(map(_is_direct_load, sides)))
+    return not kernel.dots or (len(kernel.axis_ops) == 1 and all(map(is_direct_load, sides)))
 
 
 def _product_alone(kernel: Kernel, whole: Kernel) -> bool:

@@ -338,7 +338,7 @@ class _Product:
     def _persistent(self, base: Schedule, runs: int, stage_bytes: int) -> Schedule | None:
         """The next tile's operands load while this one is finished, so the epilogue needs room of its own."""
         # Triton no longer overlaps the products if there are several. With a reduction after one, this schedule took
-        # 1 to 3 times as long as the others in 25 races on an H100.
+        # 0.9 to 4 times as long as the others in 25 races on an H100.
         if len(self.kernel.axis_ops) > 1 or self.is_ragged or self.has_other_loops or len(base.blocks) != 3:
             return None
         pieces = max(base.pieces, 2) if base.block(self.columns) >= 128 else 1

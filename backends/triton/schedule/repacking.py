@@ -9,9 +9,9 @@ from hlo.backends.triton.schedule.plain import plans
 from hlo.backends.triton.schedule.plan import LINE_BYTES, VECTOR_BYTES, Plan, fast_axes
 from hlo.backends.triton.targets import GpuTarget
 from hlo.dtypes import F32
-from hlo.kernel.analysis.accesses import contiguous_run, is_tf32, unmasked
+from hlo.kernel.analysis.accesses import contiguous_run, is_direct_load, is_tf32, unmasked
 from hlo.kernel.analysis.structure import own_axes, points, work
-from hlo.kernel.ir import Dot, Indirect, Kernel, Load, Node
+from hlo.kernel.ir import Dot, Kernel, Load, Node
 from hlo.kernel.lower.graph import Graph
 from hlo.kernel.transform.rewrites import scratch_end, through_scratch
 
@@ -46,7 +46,7 @@ def repack_tables(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
         return copies, kernel
 
     def is_table(load: Load) -> bool:
-        is_direct = not load.guard and not any(isinstance(variable, Indirect) for variable in load.address.variables)
+        is_direct = not load.guard and is_direct_load(load)
         is_across = {fast[0], main.axis} <= load.axes and contiguous_run(load, fast[0]) == 1
         return (
             is_direct and is_across and load.buffer.role == "operand" and _LEAST_READS * points(load.axes) <= work(main)

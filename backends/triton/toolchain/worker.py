@@ -168,18 +168,14 @@ def _work(connection: socket.socket) -> None:
         connection.sendall(json.dumps(reply).encode() + b"\n")
 
 
-def configure() -> None:
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
     front_end.streamline()
     triton.knobs.nvidia.dump_ptxas_log = True
     triton.knobs.compilation.disable_line_info = True
     # This pass moves a reduction out of a loop even if the loop combines its results in another way: a sum of maxima.
     assert passes.ttgpuir.add_optimize_thread_locality
     passes.ttgpuir.add_optimize_thread_locality = lambda manager: None
-
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    configure()
     gc.freeze()  # so that the workers' collectors leave the pages that they share alone
     forking.fork_workers(socket.socket(fileno=sys.stdin.fileno()), _work)
     os._exit(0)  # an orderly exit from Triton is slow, and the caller waits for it

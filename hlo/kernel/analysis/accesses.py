@@ -11,6 +11,7 @@ from hlo.kernel.ir import (
     Condition,
     Constant,
     Dot,
+    Indirect,
     Kernel,
     Load,
     Node,
@@ -117,3 +118,8 @@ def bytes_moved(kernel: Kernel) -> int:
         key = access.buffer, type(access)
         touched[key] = touched.get(key, 0) + traffic(access)
     return sum(min(total, buffer.size * buffer.dtype.itemsize) for (buffer, _), total in touched.items())
+
+
+def is_direct_load(node: Node) -> bool:
+    """Whether it is a load whose address is not read from data."""
+    return isinstance(node, Load) and not any(isinstance(variable, Indirect) for variable in node.address.variables)
