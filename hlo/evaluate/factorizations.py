@@ -118,6 +118,7 @@ _LIBRARY: dict[str, Rule] = {
     "geqrf": _qr,
     "orgqr": _householder_product,
     "syevd": _syevd,
+    "syevj": _syevd,
     "gesvd": _gesvd,
     "gesvdj": _gesvd,
     "fft": _fft,

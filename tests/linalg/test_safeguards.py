@@ -66,8 +66,24 @@ def test_skew_eigenvectors_are_mended(monkeypatch, dtype, error):
         return vectors, *rest
 
     stand_in(monkeypatch, "syevd", skew)
-    a = hard_matrices(dtype, 9, 9, hermitian=True)
+    a = hard_matrices(dtype, 34, 34, hermitian=True)
     values, vectors = run(jnp.linalg.eigh, a)
+    assert_small(a @ vectors - vectors * values[:, None], values, dtype)
+    assert_orthonormal(vectors, dtype)
+
+
+@pytest.mark.parametrize("dtype", [F32, C64])
+def test_eigh_by_a_jacobi_routine_that_does_not_scale(monkeypatch, dtype):
+    def unscaled(op, a):
+        squares = (a * a.conj()).real.astype(F32).sum()
+        assert np.isfinite(squares) and (squares > 0.1 or not a.any())
+        return factorizations._syevd(op, a)
+
+    stand_in(monkeypatch, "syevj", unscaled)
+    monkeypatch.delitem(factorizations.RULES, LIBRARY + "syevd")
+    a = hard_matrices(dtype, 20, 20, hermitian=True)
+    unread = np.where(np.tri(20, dtype=bool), a, np.nan)
+    values, vectors = run(partial(jnp.linalg.eigh, symmetrize_input=False), unread)
     assert_small(a @ vectors - vectors * values[:, None], values, dtype)
     assert_orthonormal(vectors, dtype)
 

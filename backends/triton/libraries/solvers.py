@@ -237,6 +237,19 @@ def _syevd(calls: _Calls) -> None:
     )
 
 
+def _syevj(calls: _Calls) -> None:
+    (a, values, status), n = calls.results, calls.rows
+    head, tail = (calls.op.attributes["kind"] != "values", _LOWER, n, a, n, values), (_OBJECT, calls.batch)
+    calls.call(
+        calls.solver("syevjBatched", "heevjBatched"),
+        (*head, _WORKSPACE, _WORKSPACE_SIZE, status, *tail),
+        (*head, _SIZE_OUT, *tail),
+        items=calls.batch,
+        workspace_bytes=calls.room(calls.batch),
+        options="SyevjInfo",
+    )
+
+
 def _gesvd(calls: _Calls) -> None:
     (a, values, status, *vectors), m, n = calls.results, calls.rows, calls.columns
     job, (u, vh) = ord({"values": "N", "thin": "S", "full": "A"}[calls.op.attributes["kind"]]), vectors or (0, 0)
@@ -285,6 +298,7 @@ _ROUTINES: dict[str, Callable[[_Calls], None]] = {
     "geqrf": _geqrf,
     "orgqr": _orgqr,
     "syevd": _syevd,
+    "syevj": _syevj,
     "gesvd": _gesvd,
     "gesvdj": _gesvdj,
     "fft": _fft,

@@ -116,9 +116,10 @@ class Library:
     def householder_product(self, a: Expr, scales: Expr) -> Expr:
         return self._call("orgqr", [a, scales], [_like(a)])[0]
 
-    def eigh(self, a: Expr, with_vectors: bool) -> Sequence[Expr]:
+    def eigh(self, a: Expr, with_vectors: bool, by_jacobi: bool = False) -> Sequence[Expr]:
         results = [_like(a), _vector(dtypes.component(a.dtype), a.dims[-1]), _STATUS]
-        vectors, values, status = self._call("syevd", [a], results, kind="full" if with_vectors else "values")
+        kind = "full" if with_vectors else "values"
+        vectors, values, status = self._call("syevj" if by_jacobi else "syevd", [a], results, kind=kind)
         return [nan_where(status.differs(0), x) for x in (values, vectors)[: 1 + with_vectors]]
 
     def svd(self, a: Expr, kind: str, by_jacobi: bool) -> Sequence[Expr]:

@@ -19,9 +19,9 @@ from hlo.passes.simplify.match import as_broadcast, iota_dimension, is_positive_
 from hlo.passes.target import Target
 from hlo.routines import reads_lower_triangle
 
-_ON_CHIP, _LIBRARY, _GPU_LIBRARY = calls.OnChip(), calls.Library(), GpuLibrary()
+_ON_CHIP, _LIBRARY = calls.OnChip(), calls.Library()
 _LARGEST_JACOBI_SVD = 1024  # of cuSOLVER's; beyond this its QR iteration is faster
-_LARGEST_BATCHED_SVD = 32  # cuSOLVER's batched routine takes no more, and gives only full factors
+_LARGEST_BATCHED_JACOBI = 32  # cuSOLVER's batched routines take no more, and its SVD gives only full factors
 _WIDER = {dtypes.F32: dtypes.F64, dtypes.C64: dtypes.C128}
 
 
@@ -50,7 +50,7 @@ def expand_factorizations(module: Module) -> bool:
 class _Rewriter:
     def __init__(self, target: Target | None) -> None:
         self._target = target
-        self._library = _LIBRARY if target and "lapack" in target.libraries else _GPU_LIBRARY
+        self._library = _LIBRARY if target and "lapack" in target.libraries else GpuLibrary(target)
         self._lower_triangles: dict[Instruction, Expr] = {}
 
     def _method(self, problem: str, a: Expr) -> Method:
@@ -133,7 +133,11 @@ class _Rewriter:
         a = a if reads_lower_triangle(op) else conjugate(a.swap(-1, -2))
         is_root = op is a.builder.computation.root
         with_vectors = is_root or any(user.attributes.get("index") != 1 for user in op.users)
-        values, *vectors = self._solver("eigh", a).eigh(a, with_vectors)
+        is_on_gpu = self._method("eigh", a) is Method.LIBRARY and self._library is not _LIBRARY
+        if is_on_gpu and a.dims[-1] <= _LARGEST_BATCHED_JACOBI:
+            values, *vectors = self._library.eigh(a, with_vectors, by_jacobi=True)
+        else:
+            values, *vectors = self._solver("eigh", a).eigh(a, with_vectors)
         return vectors[0] if with_vectors else a.like(0), values
 
     def _svd(self, a: Expr, kind: str) -> Sequence[Expr]:
@@ -146,15 +150,15 @@ class _Rewriter:
             return values, *(x.swap(-1, -2) for x in reversed(vectors))
         if not is_library:
             return self._jacobi_svd(a, kind)
-        if kind == "thin" and rows <= _LARGEST_BATCHED_SVD and math.prod(a.dims[:-2]) > 1:
-            values, u, vh = _GPU_LIBRARY.svd(a, "full", by_jacobi=True)
+        if kind == "thin" and rows <= _LARGEST_BATCHED_JACOBI and math.prod(a.dims[:-2]) > 1:
+            values, u, vh = self._library.svd(a, "full", by_jacobi=True)
             return values, u.slice(-1, 0, columns), vh
-        if rows <= _LARGEST_BATCHED_SVD:
-            return _GPU_LIBRARY.svd(a, kind, by_jacobi=True)
+        if rows <= _LARGEST_BATCHED_JACOBI:
+            return self._library.svd(a, kind, by_jacobi=True)
         # On more rows, cuSOLVER's rotations lose hundreds of ε. So they serve only where there is a wider type.
         if rows <= _LARGEST_JACOBI_SVD and a.dtype in _WIDER:
             return _LIBRARY.svd(a.convert(_WIDER[a.dtype]), kind, by_jacobi=True)
-        return _GPU_LIBRARY.svd(a, kind, by_jacobi=False)
+        return self._library.svd(a, kind, by_jacobi=False)
 
     def _jacobi_svd(self, a: Expr, kind: str) -> Sequence[Expr]:
         """Rotations V make the columns of A V orthogonal. Their QR factorisation gives U even where they vanish."""
