@@ -8,6 +8,9 @@ from jax import lax
 
 import hlo
 from hlo import hlo_jit
+from hlo.backends.compile import compile_module
+from hlo.backends.triton.schedule import ranking, vector
+from hlo.backends.triton.toolchain.build import build
 from hlo.frontends.jax.tracing import trace_to_hlo
 
 BACKENDS = ["cpu", "triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
@@ -66,6 +69,27 @@ def test_weights_stay_packed(backend):
     text = trace_to_hlo(fn, *args)
     assert hlo.compile(text, backend).program.arena_bytes < 1 << 17
     assert_as_oracle(text, backend, *args)
+
+
+@pytest.mark.parametrize("choice", range(3))
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("depth, width", [(1100, 520), (9000, 72)])
+def test_each_single_trip_over_the_weights(monkeypatch, backend, choice, depth, width):
+    offers = vector.offers
+    monkeypatch.setattr(ranking, "FAMILIES", [lambda *given: list(offers(*given))[choice:][:1]])
+    args = whole_numbers(depth), codes(jnp.int4, depth, width)
+    text = trace_to_hlo(product, *args)
+    executable = compile_module(hlo.parse(text), backend)
+    assert "for " not in executable.program.steps[0].code.source
+    assert_same(executable(*args), hlo.compile(text, "interpreter", optimize=False)(*args))
+
+
+def test_a_warp_reads_words_along_the_rows():
+    """Across them, it would fetch a sector for each word, and then take five shuffles for each of its many sums."""
+    shapes = jax.ShapeDtypeStruct((2048,), jnp.bfloat16), jax.ShapeDtypeStruct((2048, 8192), jnp.int4)
+    (step,) = compile_module(hlo.parse(trace_to_hlo(product, *shapes)), "triton-interpreter").program.steps
+    (binary,) = build([step.code])
+    assert binary.ptx.count("shfl.sync") < 64 and not binary.spill_bytes
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -39,8 +39,10 @@ def _load_words(writer: Writer, node: Load, axis: Var, count: int) -> Value | No
         position = start + writer.lanes[axis].expr * count
         writer.cursors[axis] = Cursor(position, axis.size - count - position)
         pointer, mask = _pointer(writer, node, axes, [], whole=True)
-        if not writer.kernel.dots:  # a word's elements are as many as a thread has of the other arrays
-            pointer = Value(f"tl.max_contiguous({pointer.text}, {[1] * len(axes)})", axes)
+        if not writer.kernel.dots:
+            # One word to a thread, which is as many elements as it has of other arrays. If this understated the
+            # contiguity instead of the alignment, Triton 3.6 would spread a warp across the rows.
+            pointer = Value(f"tl.multiple_of({pointer.text}, {[node.dtype.itemsize] * len(axes)})", axes)
         once = ', eviction_policy="evict_first"' if node in writer.schedule.early else ""
         tile = writer.assign(f"tl.load({pointer.text}{f', mask={mask}, other=0' if mask else ''}{once})")
     for _ in range(count.bit_length() - 1):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import NamedTuple
 
 from hlo.backends.triton import cost
@@ -21,6 +22,7 @@ from hlo.backends.triton.schedule.plan import (
     Schedule,
     Stage,
     Tiler,
+    ceil_power,
     floor_power,
     is_costly,
 )
@@ -33,6 +35,9 @@ from hlo.kernel.ir import Indirect, Kernel, Load, Reduce
 _SMALLEST_MATRIX = 1 << 18  # bytes
 _MOST_UNROLLED = 7  # trips; written out, their loads overlap with no gap, which gains llama_decode 2%
 _WORTH_SPLITTING = 1 << 19  # bytes for one CTA
+_WORTH_SPLITTING_PACKED = 1 << 16
+_MOST_WORDS = 64  # of packed elements, in a thread's registers at once
+_SHORTEST_RUN = 64
 
 
 def _matrices(kernel: Kernel) -> tuple[list[Load], Var, Var] | None:
@@ -69,11 +74,10 @@ class _Shape(NamedTuple):
     warps: int
     per_thread: int  # elements of the matrices
     depth: float = math.inf  # the most that one trip sums
-    splits: bool = False  # whether even a short sum is split, if that fills the machine
+    splits: bool = False  # whether each trip has a CTA of its own
 
 
 def _shapes(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]) -> list[_Shape]:
-    """Packed elements take as long to unpack as to read, so they need every multiprocessor, and few exchanges."""
     (matrix, *_), depth, _ = found
     size, packed = element_bytes(matrix), packing(matrix)
     share = floor_power(points(analyse(kernel).parallel) / (0.9 * target.units))  # with one CTA to a multiprocessor
@@ -84,18 +88,28 @@ def _shapes(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var
         return usual
     if share * size >= LINE_BYTES:
         width = int(LINE_BYTES / size)
-        return [_Shape(width, 16, 64), _Shape(width, 8, 64), _Shape(width // 2, 8, 32)]
-    width = max(share, int(SECTOR_BYTES / size) // (2 if 4 * share * size <= SECTOR_BYTES else 1))
-    usual = [_Shape(width, 16, 64), _Shape(width, 8, 64), _Shape(2 * width, 16, 64)]
-    if packed and width > share >= packed[1]:
-        sector = int(SECTOR_BYTES / size)
-        return [
-            _Shape(share, 16, 64),
-            _Shape(sector, 16, 64, splits=True),
-            _Shape(2 * sector, 8, 64, splits=True),
-            *usual,
-        ]
-    return usual
+        usual = [_Shape(width, 16, 64), _Shape(width, 8, 64), _Shape(width // 2, 8, 32)]
+    else:
+        width = max(share, int(SECTOR_BYTES / size) // (2 if 4 * share * size <= SECTOR_BYTES else 1))
+        usual = [_Shape(width, 16, 64), _Shape(width, 8, 64), _Shape(2 * width, 16, 64)]
+    return [*_single_trips(kernel, found, share, packed[1]), *usual] if packed else usual
+
+
+def _single_trips(kernel: Kernel, found: tuple[list[Load], Var, Var], share: int, per_word: int) -> Iterator[_Shape]:
+    """For packed elements, which take as long to unpack as to read. A CTA asks for all its words before it waits."""
+    matrices, depth, _ = found
+    sector = int(SECTOR_BYTES / element_bytes(matrices[0]))
+    column = len(matrices) * ceil_power(depth.size)  # elements behind one result
+    narrow = min(max(share, per_word), floor_power(16 * 32 * _MOST_WORDS * per_word / column))
+    widths = [narrow] if narrow >= per_word else []
+    if depth in analyse(kernel).splittable:
+        wider = [width for width in (sector, sector // 2, 4 * sector) if width > narrow]
+        is_wasteful = narrow < sector and column * narrow * element_bytes(matrices[0]) >= _WORTH_SPLITTING_PACKED
+        widths = [*wider[:1], *widths, *wider[1:]] if is_wasteful else [*widths, *wider]
+    for warps, width in product((16, 8), widths):
+        run = ceil_power(depth.size) * narrow // width
+        if run >= _SHORTEST_RUN and column * narrow <= warps * 32 * _MOST_WORDS * per_word:
+            yield _Shape(width, warps, _MOST_WORDS * per_word, run, splits=width > narrow)
 
 
 def _plans(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]) -> Iterator[Plan]:
@@ -109,7 +123,7 @@ def _plans(kernel: Kernel, target: GpuTarget, found: tuple[list[Load], Var, Var]
         later_trips = -(-depth.size // tiler.chosen[depth]) - 1
         unrolled = max(later_trips, 1) if later_trips <= _MOST_UNROLLED else 2
         schedule = Schedule(tiler.blocks(), structure.parallel, warps, unrolled=unrolled, early=early)
-        runs = target.units // schedule.ctas
+        runs = schedule.count(depth) if splits else target.units // schedule.ctas
         is_long = splits or depth.size * width * size > _WORTH_SPLITTING
         if runs > 1 and is_long and depth in structure.splittable:
             length = -(-schedule.count(depth) // runs) * schedule.block(depth)
