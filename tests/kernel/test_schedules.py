@@ -155,7 +155,7 @@ def test_the_logistic_of_every_bf16_is_within_a_rounding(backend):
 def test_only_the_logistic_of_a_narrow_float_divides_approximately():
     def divides_exactly(fn, dtype, **options):
         (kernel,) = hlo.explain(fn, backend="triton", **options)(jax.ShapeDtypeStruct((64,), dtype)).kernels
-        return "div_rn" in kernel.code
+        return "div_rn" in kernel.code or "/*div*/" in kernel.code
 
     assert not divides_exactly(jax.nn.silu, jnp.bfloat16)
     assert divides_exactly(jax.nn.silu, jnp.bfloat16, numerics="strict")

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import e, inf, log2
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from hlo import dtypes
+from hlo.backends.triton.emit import functions
 from hlo.backends.triton.emit.assembly import special_unit
 from hlo.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, F64, PRED, S32, U8, U16, U32, DType
 from hlo.errors import UnsupportedError
@@ -29,12 +30,20 @@ TYPES: dict[DType, str] = {
 Assign = Callable[[str], str]
 
 
+class Machine(NamedTuple):
+    has_f8: bool = True  # whether the GPU converts and multiplies f8 by itself
+    strict: bool = False
+
+
+_ANY = Machine()
+
+
 def constant(node: Constant) -> str:
     """A scalar of the node's type, with its very bits."""
     return literal(node.value, node.dtype)
 
 
-def compute(node: Compute, operands: Sequence[str], assign: Assign, *, has_f8: bool = True) -> str:
+def compute(node: Compute, operands: Sequence[str], assign: Assign, machine: Machine = _ANY) -> str:
     """An expression for the node. `operands` are variables, and `assign` gives an expression a new variable."""
     if node.opcode not in RULES:
         raise UnsupportedError(f"Triton kernels cannot compute {node.opcode} on {node.dtype}")
@@ -43,7 +52,7 @@ def compute(node: Compute, operands: Sequence[str], assign: Assign, *, has_f8: b
         rule = _ON_PRED.get(node.opcode, rule)
     elif node.dtype is F32 and node.attribute("approximate"):
         rule = _APPROXIMATE.get(node.opcode, rule)
-    return rule(_Op(node, assign, has_f8), *operands)
+    return rule(_Op(node, assign, machine.has_f8, machine.strict), *operands)
 
 
 def literal(value: Any, dtype: DType) -> str:
@@ -78,6 +87,7 @@ class _Op:
     node: Compute
     assign: Assign
     has_f8: bool
+    strict: bool
 
     @property
     def dtype(self) -> DType:
@@ -145,6 +155,14 @@ def _total_order_key(op: _Op, x: str) -> str:
     word = _signed(op.dtype)
     bits = op.assign(bitcast(x, word))
     return op.assign(f"{bits} ^ (({bits} >> {word.bits - 1}) & {(1 << (word.bits - 1)) - 1})")
+
+
+def _ours(name: str) -> _Rule:
+    return lambda op, *operands: functions.call(name, *operands)
+
+
+def _divide_single(op: _Op, x: str, y: str) -> str:
+    return f"tl.div_rn({x}, {y})" if op.strict else functions.call("DIVIDE", x, y)
 
 
 def _integer_division(operator: str) -> _Rule:
@@ -299,7 +317,7 @@ def _approximate_erf(op: _Op, x: str) -> str:
 
 _LIBRARY = {
     **{name: name for name in ("acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cosh", "erf", "exp2")},
-    **{name: name for name in ("log", "log2", "rsqrt", "sinh", "tan", "tanh")},
+    **{name: name for name in ("log", "log2", "rsqrt", "sinh", "tan")},
     "cosine": "cos",
     "exponential": "exp",
     "exponential-minus-one": "expm1",
@@ -320,7 +338,7 @@ RULES: dict[str, _Rule] = {
     "compare": _compare,
     "convert": _convert,
     "count-leading-zeros": _count_leading_zeros,
-    "divide": _by_kind(_by_width(_call("tl.div_rn"), _text("{} / {}")), _integer_division("//")),
+    "divide": _by_kind(_by_width(_divide_single, _text("{} / {}")), _integer_division("//")),
     "floor": _call("tl.floor"),
     "fma": _by_kind(_call("tl.fma"), _text("{} * {} + {}")),
     "imag": lambda op, x: f"tl.where({x} == {x}, {op.number(0)}, {op.number(0)})",
@@ -343,8 +361,9 @@ RULES: dict[str, _Rule] = {
     "shift-right-arithmetic": _shift(">>", arithmetic=True),
     "shift-right-logical": _shift(">>"),
     "sign": _sign,
-    "sqrt": _by_width(_call("tl.sqrt_rn"), _call("tl.sqrt")),
+    "sqrt": _by_width(_ours("SQRT"), _call("tl.sqrt")),
     "subtract": _text("{} - {}"),
+    "tanh": _by_width(_ours("TANH"), _call("libdevice.tanh")),
     "xor": _text("{} ^ {}"),
 }
 

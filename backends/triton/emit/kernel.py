@@ -54,7 +54,7 @@ def _compute(writer: Writer, node: Compute) -> Value:
     names = [writer.assign(writer.aligned(value, axes)) for value in operands]
     if field:
         return Value(writer.assign(assembly.masked_xor(*names)), axes)
-    return Value(writer.assign(elementwise.compute(node, names, writer.assign, has_f8=writer.helpers.has_f8)), axes)
+    return Value(writer.assign(elementwise.compute(node, names, writer.assign, writer.helpers.machine)), axes)
 
 
 def _index_value(writer: Writer, node: IndexValue) -> Value:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from hlo.backends.runtime.program import Argument, Call, Ref, TensorMap, TritonCode
 from hlo.backends.triton import IMPORTS
+from hlo.backends.triton.emit import functions
+from hlo.backends.triton.emit.elementwise import Machine
 from hlo.backends.triton.emit.kernel import emit
 from hlo.backends.triton.emit.writer import Helpers, Writer
 from hlo.backends.triton.schedule.plan import Stage
@@ -41,7 +43,7 @@ class _Body(NamedTuple):
 
 
 def alone(stage: Stage, name: str, options: Options, write: Callable[..., Writer] = emit) -> Call:
-    helpers = Helpers(gpu_of(options).has_f8)
+    helpers = Helpers(Machine(gpu_of(options).has_f8, options.strict))
     body, buffers = _body(write(*stage, helpers), options)
     parameters = (f"p{number}" for number in range(len(buffers)))
     source = _source(name, parameters, ["cta = tl.program_id(0)", *body.lines], helpers)
@@ -55,7 +57,7 @@ def together(parts: Sequence[Part], name: str, options: Options) -> Call:
     Parts with the same code share it, and pick their pointers.
     """
     warps, stages = parts[0].stage.schedule.num_warps, min(part.stage.schedule.num_stages for part in parts)
-    helpers = Helpers(gpu_of(options).has_f8)
+    helpers = Helpers(Machine(gpu_of(options).has_f8, options.strict))
     numbers: dict[tuple[Ref, str, TensorMap | None], int] = {}
     arguments: list[Argument] = []
     kinds: dict[tuple[_Body, tuple[int, ...]], list[list[int]]] = {}
@@ -110,7 +112,8 @@ def _overlaps(options: Options) -> bool:
 
 def _source(name: str, parameters: Iterable[str], lines: Sequence[str], helpers: Helpers) -> str:
     body = "".join(f"    {line}\n" for line in lines)
-    return f"{IMPORTS}{helpers.source()}@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+    text = f"{helpers.source()}@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}"
+    return IMPORTS + functions.definitions(text) + text
 
 
 def _code(

@@ -54,7 +54,7 @@ def dot(writer: Writer, node: Dot, accumulator: str | None = None) -> Value:
     first, second = (node.left, node.right) if axes[0] in node.left.axes else (node.right, node.left)
     sides = dot_side(writer, node, first), dot_side(writer, node, second)
     options = f', input_precision="{_PRECISIONS[node.precision]}"' if node.left.dtype.name == "f32" else ""
-    if is_f8(node) and writer.helpers.has_f8 and node.precision != "fast":
+    if is_f8(node) and writer.helpers.machine.has_f8 and node.precision != "fast":
         options += f", max_num_imprecise_acc={min(writer.schedule.block(node.axis), _NARROW_TERMS)}"
     arguments = ", ".join([*sides, *filter(None, [accumulator])])
     return Value(writer.assign(f"tl.dot({arguments}{options}, out_dtype={TYPES[node.dtype]})"), axes)
@@ -69,7 +69,7 @@ def dot_side(writer: Writer, node: Dot, side: Node) -> str:
     if not isinstance(side, Load) and (inside := writer.holds(writer.margins([node.axis]))):
         value = writer.combine(f"tl.where({{}}, {{}}, {literal(0, side.dtype)})", inside, value)
     tile = writer.broadcast(value, axes)
-    if is_f8(node) and not writer.helpers.has_f8:
+    if is_f8(node) and not writer.helpers.machine.has_f8:
         return writer.assign(elementwise.f8_to_f16(tile, side.dtype, writer.assign))
     # The matrix units truncate, which makes every product a little too small. A copy in scratch is rounded already.
     source = unmasked(side)

@@ -34,8 +34,8 @@ class Cursor(NamedTuple):
 class Helpers:
     """The small `@triton.jit` functions that a module's kernel calls, such as combiners."""
 
-    def __init__(self, has_f8: bool) -> None:
-        self.has_f8 = has_f8  # whether the GPU converts and multiplies f8 by itself
+    def __init__(self, machine: elementwise.Machine) -> None:
+        self.machine = machine
         self.names: dict[str, str] = {}
 
     def define(self, parameters: Sequence[str], lines: Sequence[str]) -> str:
@@ -208,7 +208,7 @@ class Writer:
                 names[node] = assign(elementwise.constant(node))
             elif isinstance(node, Compute):
                 operands = [names[operand] for operand in node.operands]
-                names[node] = assign(elementwise.compute(node, operands, assign, has_f8=self.helpers.has_f8))
+                names[node] = assign(elementwise.compute(node, operands, assign, self.helpers.machine))
             else:
                 assert isinstance(node, Argument)
         lines.append(f"return {', '.join(names[result] for result in function.results)}")

@@ -116,8 +116,8 @@ class Libdevice:
         return tensor(encode(_REAL[name](*wide), dtype), _shape(*operands))
 
 
-def inline_asm(asm: str, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
-    instruction = asm.split()[0].strip("/*")
+def inline_asm(asm: Any, constraints: str, args: Sequence[Any], dtype: Any, is_pure: bool, pack: int) -> Any:
+    instruction = getattr(asm, "value", asm).split()[0].strip("/*")
     function = _INSTRUCTIONS.get(instruction) or _INSTRUCTIONS.get(instruction.split(".")[0])
     if function is None:
         raise NotImplementedError(f"the interpreter has no PTX instruction {instruction}")
