@@ -13,6 +13,7 @@ from hlo.passes.expand.ragged_dots import fuse_ragged_dots
 from hlo.passes.fusion.concatenations import split_concatenations
 from hlo.passes.fusion.pack import pack
 from hlo.passes.fusion.priority import fuse
+from hlo.passes.fusion.windows import gather_stacked_windows
 from hlo.passes.fusion.wrap import wrap
 from hlo.passes.layout.assignment import assign_layouts
 from hlo.passes.layout.results import bitcast_reshaped_results
@@ -61,6 +62,7 @@ FUSE: list[tuple[str, Pass]] = [
     ("while-loop-rotation", rotate_loops),
     ("update-predication", predicate_updates),
     ("attention-fusion", fuse_attention),
+    ("stacked-window-gatherer", gather_stacked_windows),
     ("concatenate-splitter", split_concatenations),
     ("ragged-dot-fusion", fuse_ragged_dots),
     ("result-reshape-bitcaster", bitcast_reshaped_results),
