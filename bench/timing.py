@@ -34,7 +34,8 @@ def _first_look(contender: Contender) -> float:
 def microseconds(contenders: dict[str, Contender]) -> dict[str, float]:
     """The contenders take turns, so that a change in the machine's clock rate or load falls on all of them."""
     seconds = {name: _first_look(contender) for name, contender in contenders.items()}
-    calls = {name: max(1, round(_LOOP_SECONDS / each)) for name, each in seconds.items() if each < _SLOW_SECONDS}
-    rounds = [{name: _loop(contenders[name], count) for name, count in calls.items()} for _ in range(_LOOPS)]
-    seconds |= {name: statistics.median(times[name] for times in rounds) for name in calls}
+    times = {name: [each] for name, each in seconds.items() if each < _SLOW_SECONDS}
+    for name in [*times] * _LOOPS:  # a disturbed first look would otherwise make every loop too short
+        times[name].append(_loop(contenders[name], max(1, round(_LOOP_SECONDS / min(times[name])))))
+    seconds |= {name: statistics.median(each[1:]) for name, each in times.items()}
     return {name: 1e6 * each for name, each in seconds.items()}
