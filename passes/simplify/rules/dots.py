@@ -109,6 +109,21 @@ def dot_of_transpose(root: Instruction, build: Builder) -> Instruction | None:
     return build.transpose(dot_like(build, root, sides[0], sides[1]), order)
 
 
+@RULES.rounding("dot")
+def contraction_in_order(root: Instruction, build: Builder) -> Instruction | None:
+    """Contracting dimensions that are out of order on both sides -> in the larger side's order.
+
+    `einsum` lists them by their letters, and a kernel sums in the listed order.
+    """
+    sides = dot_operands(root)
+    if any(list(side.contracting) == sorted(side.contracting) for side in sides):
+        return None
+    larger = max(sides, key=lambda side: side.value.shape.size).contracting
+    order = [larger.index(dimension) for dimension in sorted(larger)]
+    lhs, rhs = (side._replace(contracting=tuple(side.contracting[n] for n in order)) for side in sides)
+    return dot_like(build, root, lhs, rhs)
+
+
 @RULES.rounding("transpose")
 def transpose_of_dot(root: Instruction, build: Builder) -> Instruction | None:
     """transpose(dot(x, y)) -> dot(y, x), where that makes the last dimension the last of the dot too."""

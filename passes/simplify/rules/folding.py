@@ -1,11 +1,11 @@
-"""Constant folding. Kernels compute splats and iotas for free, so what comes only from those is never stored."""
+"""Constant folding. Kernels compute splats and iotas for free, so what comes cheaply from those is never stored."""
 
 import numpy as np
 
 from hlo.builder import Builder
 from hlo.evaluate import Value, evaluate_instruction
 from hlo.ir import Instruction
-from hlo.ops import ELEMENTWISE
+from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.simplify.match import spread
 from hlo.passes.simplify.rewriter import RuleSet
 
@@ -13,7 +13,10 @@ RULES = RuleSet()
 
 _MAX_ELEMENTS = 1 << 16  # in any operand or result of a fold: beyond it, a kernel is quicker than the evaluator
 _MAX_GROWN_ELEMENTS = 1 << 10  # in a result that is larger than the constants that it replaces
+_MAX_FREE_FLOPS = 4
+_MAX_TABLE_OPS = 32
 
+_TABLE_OPS = ("constant", "iota", "broadcast", "reshape", "slice")
 _REARRANGING = ("reshape", "transpose", "slice", "reverse", "pad", "concatenate", "gather", "dynamic-slice")
 
 
@@ -31,6 +34,22 @@ def fold_constants(root: Instruction, build: Builder) -> Instruction | None:
     if root.shape.is_tuple or (root.dims and (not stored or root.shape.size > limit)):
         return None
     return build.constant(_value(root), root.dtype)
+
+
+@RULES.exact(*(opcode for opcode in sorted(ELEMENTWISE) if OPS[opcode].flops > _MAX_FREE_FLOPS))
+def fold_costly_table(root: Instruction, build: Builder) -> Instruction | None:
+    """A division or a library function of a short iota, as in `linspace` -> its value, which is quicker to read."""
+    if not root.dtype.is_float or not 1 < root.shape.size <= _MAX_GROWN_ELEMENTS:
+        return None
+    pending, steps, has_iota = [root], 0, False
+    while pending:
+        x, steps = pending.pop(), steps + 1
+        is_plain = x.opcode in ELEMENTWISE or x.opcode in _TABLE_OPS
+        if steps > _MAX_TABLE_OPS or not is_plain or x.shape.size > _MAX_ELEMENTS:
+            return None
+        has_iota |= x.opcode == "iota"
+        pending += x.operands
+    return build.constant(_value(root), root.dtype) if has_iota else None
 
 
 def _leaf(x: Instruction) -> Instruction | None:
