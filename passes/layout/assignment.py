@@ -1,7 +1,8 @@
 """Layout assignment: lays each intermediate out so that views move nothing and kernels walk it in order.
 
 Each class takes the layout that costs its kernels and views least, together with the classes that views join it to.
-Those beside the entry's boundary choose first, and then producers before consumers. Row-major wins ties.
+Those beside the entry's boundary choose first, and then producers before consumers, and then each once more.
+Row-major wins ties.
 """
 
 from __future__ import annotations
@@ -48,9 +49,9 @@ def assign_layouts(module: Module, options: Options) -> bool:
     chooser = _Chooser(options)
     sides = [(view.operand, view.result) for view in classes.views]
     beside_stated = [side for pair in sides if any(side.layout is not None for side in pair) for side in pair]
-    for array in (*beside_stated, *classes):
-        if array.layout is None:
-            chooser.choose(array)
+    groups = [chooser.choose(array) for array in (*beside_stated, *classes) if array.layout is None]
+    for group in groups:
+        chooser.revisit(group)
     classes.apply()
     for view in classes.views:
         if not _moves_data(view) and (view.instruction.opcode == "copy" or options.allows("bitcast", view.instruction)):
@@ -149,12 +150,25 @@ class _Chooser:
         self._options = options
         self._walks: dict[Hashable, Walk] = {}  # by instruction, and by structure as models repeat their layers
 
-    def choose(self, array: LayoutClass) -> None:
-        """Decide `array`, and whatever views join it to."""
+    def revisit(self, group: list[LayoutClass]) -> None:
+        """Chooses again, now that the group's consumers have decided too."""
+        if not any(map(_may_gain, group)) or not (cost := self._cost(group)):
+            return
+        layouts = [array.layout for array in group]
+        _undecide(group)
+        for array in group:
+            if array.layout is None:
+                self.choose(array)
+        if self._cost(group) >= cost - _SMALLEST_GAIN * group[0].shape.nbytes:
+            for array, layout in zip(group, layouts):
+                array.layout = layout
+
+    def choose(self, array: LayoutClass) -> list[LayoutClass]:
+        """Decide `array`, and whatever views join it to. Those are its group."""
         array.layout = row_major(array.shape.rank)
         group = _spread([array])
         if not any(map(_may_gain, group)):
-            return
+            return group
         best, least = (array, array.layout), self._cost(group)
         for seed, layout in self._candidates(group) if least else ():
             _undecide(group)
@@ -168,7 +182,7 @@ class _Chooser:
         if best != (array, row_major(array.shape.rank)) and not self._options.allows("layout", makers[0]):
             seed, layout = array, row_major(array.shape.rank)
         seed.layout = layout
-        _spread([seed])
+        return _spread([seed])
 
     def _candidates(self, group: list[LayoutClass]) -> list[tuple[LayoutClass, Layout]]:
         """One that frees a view to a decided class, a neighbour's, or row-major with one dimension made minor."""

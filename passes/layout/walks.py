@@ -24,6 +24,7 @@ _TRANSPOSED = 0.5
 _TRANSPOSED_IN_PASSES = 5.0  # a row no longer stays on chip, so each pass reads and transposes it again
 _LONG_ROW, _MANY_PASSES = 4096, 3
 _SCATTERED = 4.0
+_CACHE_SPEEDUP = 4  # over memory, for a small array that a kernel reads again and again
 _MISALIGNED = 2.0  # a large matrix whose rows are not whole vectors is copied before the matrix units read it
 _LINE_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 128, 32, 16
 _WORTH_ALIGNING = 4 << 20  # bytes
@@ -40,7 +41,7 @@ class Access(NamedTuple):
     array: int  # among the operands and then the results
     shape: Shape
     paces: tuple[Pace | None, ...]  # of each dimension; None where it is constant or read from data
-    nbytes: int  # that it moves; a gather or a scatter may come to each element many times
+    nbytes: int  # that it moves; it may come to each element many times
     indirect: frozenset[int] = frozenset()  # the dimensions whose index is read from data
 
     def run_bytes(self, stored: Sequence[int]) -> int:
@@ -119,7 +120,8 @@ def walk_of(instruction: Instruction, context: Context) -> Walk:
                 paces = [Pace(dots[0].axis, 1) if dim == channels[array] else None for dim in range(shape.rank)]
             steady = tuple(None if p and any(p.axis == x and p.period in at for x, at in jumps) else p for p in paces)
             indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jumps(index))
-            moved = points(node.axes) * shape.dtype.itemsize if indirect else shape.nbytes
+            touched = points(node.axes) * shape.dtype.itemsize
+            moved = touched if indirect else max(shape.nbytes, 0 if dots else touched // _CACHE_SPEEDUP)
             accesses.append(Access(array, shape, steady, moved, indirect))
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
     summed = frozenset(dot.axis for dot in dots)
