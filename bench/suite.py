@@ -9,7 +9,20 @@ from typing import Any, NamedTuple
 
 import jax
 
-from bench import assorted, cliffs, everyday, extra, linalg, networks, quantized, real, strangers, sundry, workloads
+from bench import (
+    assorted,
+    cliffs,
+    everyday,
+    extra,
+    linalg,
+    networks,
+    newcomers,
+    quantized,
+    real,
+    strangers,
+    sundry,
+    workloads,
+)
 from bench.workloads import Workload
 from hlo.backends.triton.targets import H100
 
@@ -21,7 +34,7 @@ def _cliff(name: str, full: bool) -> Workload:
 
 BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS | assorted.WORKLOADS
 BUILDERS |= linalg.WORKLOADS
-BUILDERS |= quantized.WORKLOADS | sundry.WORKLOADS | strangers.WORKLOADS
+BUILDERS |= quantized.WORKLOADS | sundry.WORKLOADS | strangers.WORKLOADS | newcomers.WORKLOADS
 # These are judged by their first call too, so they start from an empty cache.
 FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
 FIRST_CALLS |= real.WORKLOADS
@@ -39,6 +52,7 @@ SETS = {
     "assorted": list(assorted.WORKLOADS),
     "sundry": list(sundry.WORKLOADS),
     "strangers": list(strangers.WORKLOADS),
+    "newcomers": list(newcomers.WORKLOADS),
     "networks": list(networks.WORKLOADS),
     "linalg": list(linalg.WORKLOADS),
     "real": [*real.ml.PROGRAMS, *real.science.PROGRAMS],

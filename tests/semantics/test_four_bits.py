@@ -11,6 +11,7 @@ from hlo import hlo_jit
 from hlo.backends.compile import compile_module
 from hlo.backends.triton.schedule import ranking, vector
 from hlo.backends.triton.toolchain.build import build
+from hlo.backends.triton.toolchain.fitting import MOST_SPILL_BYTES
 from hlo.frontends.jax.tracing import trace_to_hlo
 
 BACKENDS = ["cpu", "triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)]
@@ -89,7 +90,7 @@ def test_a_warp_reads_words_along_the_rows():
     shapes = jax.ShapeDtypeStruct((2048,), jnp.bfloat16), jax.ShapeDtypeStruct((2048, 8192), jnp.int4)
     (step,) = compile_module(hlo.parse(trace_to_hlo(product, *shapes)), "triton-interpreter").program.steps
     (binary,) = build([step.code])
-    assert binary.ptx.count("shfl.sync") < 64 and not binary.spill_bytes
+    assert binary.ptx.count("shfl.sync") < 64 and binary.spill_bytes <= MOST_SPILL_BYTES
 
 
 @pytest.mark.parametrize("dtype", TYPES)

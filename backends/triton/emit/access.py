@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from hlo.backends.triton.emit import assembly
 from hlo.backends.triton.emit.writer import Axes, Cursor, Value, Writer
+from hlo.backends.triton.schedule.plan import SECTOR_BYTES
 from hlo.backends.triton.schedule.tensor_maps import memory_order, tensor_map
 from hlo.indexing import ZERO, Expr, Var
-from hlo.kernel.analysis.accesses import only_feeds_tf32, packing, traffic, unmasked
-from hlo.kernel.ir import Dot, Load, Store
+from hlo.kernel.analysis.accesses import first_step, only_feeds_tf32, packing, traffic, unmasked
+from hlo.kernel.ir import Dot, Indirect, Load, Store, axes_of
 
 _LARGER_THAN_CACHE = 64 << 20  # bytes
 _ATOMICS = {"add": "add", "maximum": "max", "minimum": "min", "and": "and", "or": "or", "xor": "xor"}
@@ -99,7 +100,27 @@ def _pointer(
     mask = writer.holds([*map(writer.here, node.guard), *writer.margins(node.axes), *extra])
     axes = tuple(axis for axis in order if whole or axis in offset.axes or (mask and axis in mask.axes))
     pointer = Value(f"{writer.argument(node.buffer)} + {writer.broadcast(offset, axes)}", axes)
+    if along := _hidden_fast_axis(node, offset.axes):
+        # Triton spreads a warp along the most contiguous axis. Without alignment, it reads no vectors on that claim.
+        runs, alignment = [1 + (axis == along) for axis in axes], [node.dtype.itemsize] * len(axes)
+        pointer = Value(f"tl.multiple_of(tl.max_contiguous({pointer.text}, {runs}), {alignment})", axes)
     return pointer, writer.aligned(mask, axes) if mask else None
+
+
+def _hidden_fast_axis(node: Load | Store, axes: Axes) -> Var | None:
+    """The axis of a tile along which elements share sectors, if Triton sees no contiguity and would pick any."""
+    if len(axes) < 2 or packing(node) or any(_is_plainly_contiguous(node, axis) for axis in axes):
+        return None
+    at_random = axes_of(variable.expr for variable in node.address.variables if isinstance(variable, Indirect))
+    steps = {axis: abs(first_step(node, axis)) * node.dtype.itemsize for axis in axes if axis not in at_random}
+    return min((axis for axis, step in steps.items() if 0 < step < SECTOR_BYTES), key=steps.__getitem__, default=None)
+
+
+def _is_plainly_contiguous(node: Load | Store, axis: Var) -> bool:
+    if (stride := node.address.stride(axis)) is not None:
+        return stride == 1
+    is_even = all(x.divisor % 2 == x.base.offset % 2 == 0 for x in node.address.divisions() if axis in x.variables)
+    return is_even and first_step(node, axis) == 1
 
 
 class _Mapped(NamedTuple):

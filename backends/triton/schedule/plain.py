@@ -50,6 +50,7 @@ _LEAST_SHARING = 16  # uses of each element of an outer product's factor
 _MOST_CTAS = 1 << 14  # that a split makes; more would only take longer to start
 _LONG_ROW = 512  # elements; a tile takes several shorter rows anyway
 _ROW_FOR_ONE_THREAD = 8
+_PADDED = 1.25  # lanes for each element of a row, from which idle ones slow a kernel with much arithmetic
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one CTA, past which a second launch costs less than the wait
 _WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one CTA, if part of the machine stands idle
@@ -183,6 +184,7 @@ class _Choice(NamedTuple):
     least_warps: int = 4
     warps_per_unit: int = 32  # how many a split aims to keep on each multiprocessor
     least_rows: int = 1  # that a CTA takes together
+    is_snug: bool = False  # whether a row takes several trips, so that few lanes are past its end
 
 
 def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
@@ -206,6 +208,9 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
     if _rows_share_loads(kernel, main):
         usual.insert(1, _Choice(least_rows=16))
+    is_padded = _PADDED * main.axis.size < ceil_power(main.axis.size) <= _SMALL_TILE
+    if is_padded and main.axis in structure.splittable and (_costly_work(kernel) or not pointwise.is_light(kernel)):
+        usual.insert(1, _Choice(tile=_SMALL_TILE, per_thread=8, is_snug=True))
     if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
@@ -240,6 +245,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         tiler.fix(axis, ceil_power(axis.size))
     for axis in spread[-1:] if choice.least_rows > 1 else ():
         tiler.fill(axis, choice.least_rows)
+    if choice.is_snug:
+        tiler.fill(main.axis, pointwise.snug_block(main.axis.size, choice.tile, least=8))
     for axis in fast[:2]:
         if axis in spread:
             width = max(256 // large_accesses(kernel)[0].dtype.itemsize, tiler.room(axis) // 2)
@@ -252,7 +259,7 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
     for axis in (main.axis, *structure.sequential):
         if axis != outer:
             tiler.fill(axis)
-    tiler.budget = choice.tile // 2
+    tiler.budget = choice.tile if choice.is_snug else choice.tile // 2
     for axis in reversed(spread):
         left = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
         tiler.fill(axis, left / (2 * target.units))

@@ -43,7 +43,9 @@ def is_light(kernel: Kernel) -> bool:
 
 def has_short_sums(kernel: Kernel, structure: Structure) -> bool:
     """Whether there are so many results, side by side in memory, that each thread had best make its own sums."""
-    is_short = not structure.resident and points(structure.sequential) <= _SHORT_SUM
+    nests = ({*node.axes, node.axis}.difference(structure.parallel) for node in kernel.axis_ops)
+    stored = (store.axes.difference(structure.parallel) for store in kernel.stores)
+    is_short = not structure.resident and max(map(points, (*nests, *stored))) <= _SHORT_SUM
     results = points(structure.parallel) * max(Counter(store.buffer for store in kernel.stores).values())
     return is_short and results >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
 
@@ -86,7 +88,7 @@ def stage(
         tiler.fill(fast[0], max(128 // large_accesses(kernel)[0].dtype.itemsize, tiler.room(fast[0])))
         grid = (fast[0], *(axis for axis in grid if axis != fast[0]))
     elif fast:
-        tiler.fill(fast[0], budget if long_runs else _snug(fast[0].size, budget))
+        tiler.fill(fast[0], budget if long_runs else snug_block(fast[0].size, budget))
     for axis in reversed(grid):
         tiler.fill(axis)
     looped = [axis.size for axis in kernel.axes if axis not in grid]
@@ -95,10 +97,10 @@ def stage(
     return Stage(kernel, Schedule(tiler.blocks(), grid, unrolled=unrolled, whole_tiles=bool(looped)))
 
 
-def _snug(size: int, limit: int) -> int:
-    """The largest block, down to 32, that wastes little of the last tile."""
+def snug_block(size: int, limit: int, least: int = 32) -> int:
+    """The largest block, down to `least`, that wastes little of the last tile."""
     block = min(ceil_power(size), limit)
-    while block > 32 and -size % block * 8 > size:
+    while block > least and -size % block * 8 > size:
         block //= 2
     return block
 
@@ -124,4 +126,8 @@ def _inner_dims(kernel: Kernel) -> list[int] | None:
                         return [axis.size // inner, atom.high + 1, quotient.divisor]
     divisions = (division for access in kernel.accesses for division in access.address.divisions())
     width = min((division.divisor for division in divisions if division.base.atom == axis), default=1)
-    return [axis.size // width, width] if width % 32 == 0 and axis.size % width == 0 else None
+    return (
+        [axis.size // width, width]
+        if (width % 32 == 0 or width >= _POINTWISE_TILE) and axis.size % width == 0
+        else None
+    )

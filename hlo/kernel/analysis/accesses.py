@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hlo.dtypes import F32
-from hlo.indexing import Division, Var
+from hlo.indexing import Division, Var, constant
 from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import (
     Buffer,
@@ -100,6 +100,12 @@ def contiguous_run(access: Load | Store, axis: Var) -> int:
         for atom, c in access.address.terms
     )
     return min(division.divisor for division in divisions) if unit else 1
+
+
+def first_step(access: Load | Store, axis: Var, length: int = 1) -> int:
+    """How far the address moves from the start of the axis to `length` along it."""
+    zeros = dict.fromkeys(access.address.variables, constant(0))
+    return (access.address.substitute(zeros | {axis: constant(length)}) - access.address.substitute(zeros)).offset
 
 
 def _is_low_digit(atom: object, axis: Var) -> bool:

@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hlo import indexing
-from hlo.indexing import Atom, Division, Expr, Var, constant
-from hlo.kernel.analysis.accesses import contiguous_run
+from hlo.indexing import Atom, Division, Expr, Var
+from hlo.kernel.analysis.accesses import contiguous_run, first_step
 from hlo.kernel.analysis.structure import analyse, is_simple_along, points
 from hlo.kernel.ir import Compute, Condition, Indirect, Kernel, Load, Node, Reduce, Store
 from hlo.kernel.lower.graph import Graph
@@ -152,11 +152,7 @@ def _short_dimensions(kernel: Kernel, loads: Sequence[Load]) -> list[Digit]:
 
 
 def _step(access: Load | Store, digit: Digit) -> int:
-    """How far the address moves from the digit's first value to its second."""
-    zeros = dict.fromkeys(access.address.variables, constant(0))
-    return (
-        access.address.substitute(zeros | {digit.axis: constant(digit.step)}) - access.address.substitute(zeros)
-    ).offset
+    return first_step(access, digit.axis, digit.step)
 
 
 def _written_out(kernel: Kernel, digit: Digit, contract: bool) -> Kernel:
