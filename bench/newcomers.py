@@ -269,14 +269,14 @@ def anti_aliased_generator(shrink: int) -> Built:
 
     def synthesise(p: Params, x: Array, latents: Array, noise: Array) -> tuple[Array, Array]:
         styles = 1 + latents @ p["affine"]
-        taps = jnp.array([1, 3, 3, 1], BF16) / 4
+        taps = jnp.array([1, 3, 3, 1], x.dtype) / 4
         blur = jnp.tile(jnp.outer(taps, taps), (96, 1, 1, 1))
-        x = x * styles.astype(BF16)[:, :, None, None]
+        x = x * styles.astype(x.dtype)[:, :, None, None]
         x = lax.conv_general_dilated(x, blur, (1, 1), [(2, 1), (2, 1)], lhs_dilation=(2, 2), feature_group_count=96)
         x = lax.conv(x, p["filters"], (1, 1), "SAME")
         gain = lax.rsqrt(jnp.sum((p["filters"] * styles[:, None, :, None, None]) ** 2, axis=(2, 3, 4)) + 1e-8)
         x = x * gain[..., None, None] + 0.1 * noise + p["bias"].reshape(1, -1, 1, 1)
-        x = (2**0.5 * jax.nn.leaky_relu(x, 0.2)).clip(-256, 256).astype(BF16)
+        x = (2**0.5 * jax.nn.leaky_relu(x, 0.2)).clip(-256, 256).astype(p["rgb"].dtype)
         return x, jnp.tanh(jnp.einsum("nchw,cr->nhwr", x, p["rgb"]))
 
     params = {

@@ -1,13 +1,13 @@
 """Sizes and orders of dimensions that are not the usual ones still get lanes and layouts that follow memory."""
 
-from itertools import islice
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import hlo
+from bench import suite
+from hlo import marks
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import generate
 from hlo.backends.triton.schedule import plain, ranking
@@ -75,8 +75,8 @@ def test_several_short_sums_are_each_made_by_one_thread():
 
 def test_rows_that_would_be_mostly_padding_are_offered_in_several_trips():
     (fusion,) = fusions(compiled(lambda x: jax.nn.softplus(jax.nn.elu(x)).sum(1), (100_000, 136)))
-    first, second = (code.calls[0].code.source for code in islice(generate.candidates(fusion, for_h100()), 2))
-    assert "tl.arange(0, 256)" in first and "range(0, 9)" in second
+    first, *others = (code.calls[0].code.source for code in generate.candidates(fusion, for_h100()))
+    assert "range(0, 9)" in first and any("tl.arange(0, 256)" in source for source in others)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -87,3 +87,21 @@ def test_the_sums_of_rows_in_several_trips(monkeypatch, backend):
     executable = compile_module(hlo.parse(trace_to_hlo(lambda x: (x * x).sum(1), x)), backend)
     assert "range(0, 5)" in executable.program.steps[0].code.source
     np.testing.assert_array_equal(executable(x)[0], (x * x).sum(1))
+
+
+def test_a_loop_whose_live_tiles_would_spill_is_left_to_separate_kernels():
+    workload = suite.abstract("meta_learning_grad")
+    executable = compile_module(hlo.parse(trace_to_hlo(workload.fn, *workload.args)), "triton-interpreter")
+    assert not any(marks.FUSION_KIND.of(op) == "loop" for op in fusions(executable))
+
+
+def test_a_kernel_that_holds_many_tiles_gets_more_warps():
+    def warps(count):
+        def fn(x):
+            powers = [jnp.sin(x * (n + 1)) for n in range(count)]
+            scaled = sum(power * sum(powers).sum(1, keepdims=True) for power in powers)
+            return scaled, scaled.sum(0)
+
+        return compiled(fn, (20_000, 1024)).program.steps[0].code.num_warps
+
+    assert warps(2) == 1 < warps(9)

@@ -10,6 +10,7 @@ from hlo.backends.triton.schedule.plan import Schedule, ceil_power
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import is_tf32
+from hlo.kernel.analysis.liveness import held_at_axis_ops
 from hlo.kernel.ir import AxisOp, Compute, Constant, Dot, Load, Node, Reduce, Store
 from hlo.kernel.loops.ir import LoopKernel, Moved, Reload, Repeat
 from hlo.ops import OPS
@@ -31,7 +32,7 @@ _EXCHANGE_OPS = 30
 _LOAD_CYCLES = 300  # of one that cannot start a trip ahead
 _TRIP_CYCLES = 300  # to bring a trip's inputs and outputs into the layouts that they need
 _SHARED_BYTES_A_CYCLE = 128
-_CAUTION = 1.2  # these figures come from the instructions of compiled kernels, and not from their times
+_CAUTION = 1.5  # a trip can take three times its estimate, and tuning never races it against separate kernels
 _PRODUCTS_A_CYCLE = 512  # of 16-bit floats, from the few warps of one CTA
 
 
@@ -174,6 +175,7 @@ class _Trip:
         held += [side for dot in self.dots if dot.precision != "default" for side in self.weights & {*dot.inputs}]
         whole = [x for dot in self.dots for x in (dot, *dot.inputs) if x not in self.weights]
         working = max(3 * max(map(words, whole), default=0), max(map(words, kernel.inside), default=0))
+        working = max(working, held_at_axis_ops(kernel.inside, words))
         fixed = sum(map(words, kernel.hoisted - self.weights)) / 2  # to spill one of these costs only a load
         return math.ceil(sum(map(words, held)) + fixed + working + 32)
 

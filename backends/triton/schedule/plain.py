@@ -26,6 +26,7 @@ from hlo.backends.triton.schedule.plan import (
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, traffic
+from hlo.kernel.analysis.liveness import held_at_axis_ops
 from hlo.kernel.analysis.structure import (
     Structure,
     analyse,
@@ -36,11 +37,13 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import AxisOp, Kernel, Load, Reduce, Sort
+from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Sort
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
 _MANY_TOTALS = 5  # each takes a register for each of a thread's elements, so large tiles would spill
+_MOST_HELD = 200  # registers; a kernel that holds more spills, and takes seconds to compile
+_MOST_WARPS_WITH_ALL_REGISTERS = 8
 _REDUCTION_TILE = 4096
 _SMALL_TILE = 1024
 _LONGEST_RESIDENT_ROW = 16384
@@ -50,6 +53,8 @@ _LEAST_SHARING = 16  # uses of each element of an outer product's factor
 _MOST_CTAS = 1 << 14  # that a split makes; more would only take longer to start
 _LONG_ROW = 512  # elements; a tile takes several shorter rows anyway
 _ROW_FOR_ONE_THREAD = 8
+_FEW_RESULTS = 1 << 16  # with a thread for each, about enough to hide the latency of its loads
+_MUCH_ARITHMETIC = 16  # instructions of library functions, for each term
 _PADDED = 1.25  # lanes for each element of a row, from which idle ones slow a kernel with much arithmetic
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one CTA, past which a second launch costs less than the wait
@@ -134,6 +139,8 @@ def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[
     if max(sum(map(traffic, kernel.accesses)), sum(map(work, kernel.axis_ops))) >= _WORTH_TUNING:
         if not structure.resident and points(structure.sequential) <= _ROW_FOR_ONE_THREAD:
             yield Plan((pointwise.stage(kernel, target, structure.parallel),))
+        elif pointwise.has_short_sums(kernel, structure, least_results=_FEW_RESULTS):
+            yield Plan((pointwise.stage(kernel, target, structure.parallel, scale=1 / 8),))
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
 
 
@@ -210,7 +217,8 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         usual.insert(1, _Choice(least_rows=16))
     is_padded = _PADDED * main.axis.size < ceil_power(main.axis.size) <= _SMALL_TILE
     if is_padded and main.axis in structure.splittable and (_costly_work(kernel) or not pointwise.is_light(kernel)):
-        usual.insert(1, _Choice(tile=_SMALL_TILE, per_thread=8, is_snug=True))
+        is_bound_by_arithmetic = _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main)
+        usual.insert(0 if is_bound_by_arithmetic else 1, _Choice(tile=_SMALL_TILE, per_thread=8, is_snug=True))
     if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
@@ -264,6 +272,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         left = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
         tiler.fill(axis, left / (2 * target.units))
     warps = 4 if packed else min(max(floor_power(tiler.tile() / (32 * choice.per_thread)), choice.least_warps), 32)
+    while not packed and warps < _MOST_WARPS_WITH_ALL_REGISTERS and _held(kernel, tiler.blocks(), warps) > _MOST_HELD:
+        warps *= 2
     has_loop = any(tiler.chosen.get(axis, 1) < axis.size for axis in structure.sequential)
     schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages if has_loop else 1)
     wanted = target.units * max(choice.warps_per_unit // warps, 1) // schedule.ctas  # runs that would fill the machine
@@ -277,6 +287,15 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         trips = -(-schedule.count(main.axis) // wanted)
         return split_plan(kernel, main.axis, trips * schedule.block(main.axis), schedule, target)
     return Plan((Stage(kernel, schedule),))
+
+
+def _held(kernel: Kernel, blocks: dict[Var, int], warps: int) -> float:
+    """The registers of a thread that outlast a reduction."""
+
+    def registers(node: Node) -> int:
+        return -(-math.prod(blocks.get(axis, 1) for axis in node.axes) // (32 * warps)) * -(-node.dtype.bits // 32)
+
+    return held_at_axis_ops(kernel.nodes, registers) if len(kernel.axis_ops) > 1 else 0
 
 
 def _split_inside(kernel: Kernel, structure: Structure, outer: Var, inner: Var, target: GpuTarget) -> Structure | None:

@@ -41,13 +41,13 @@ def is_light(kernel: Kernel) -> bool:
     return len(kernel.nodes) < _LIGHT_NODES
 
 
-def has_short_sums(kernel: Kernel, structure: Structure) -> bool:
+def has_short_sums(kernel: Kernel, structure: Structure, least_results: int = _MANY_RESULTS) -> bool:
     """Whether there are so many results, side by side in memory, that each thread had best make its own sums."""
     nests = ({*node.axes, node.axis}.difference(structure.parallel) for node in kernel.axis_ops)
     stored = (store.axes.difference(structure.parallel) for store in kernel.stores)
     is_short = not structure.resident and max(map(points, (*nests, *stored))) <= _SHORT_SUM
     results = points(structure.parallel) * max(Counter(store.buffer for store in kernel.stores).values())
-    return is_short and results >= _MANY_RESULTS and set(fast_axes(kernel)) <= set(structure.parallel)
+    return is_short and results >= least_results and set(fast_axes(kernel)) <= set(structure.parallel)
 
 
 def other_stages(kernel: Kernel, target: GpuTarget) -> Iterator[Stage]:
