@@ -65,6 +65,14 @@ def test_only_a_hidden_order_is_pointed_out():
     assert has_hint(77) and not has_hint(76)
 
 
+def test_an_odd_window_costs_even_channels_no_vectors():
+    def convolve(x, w):
+        return jax.lax.conv_general_dilated(x, w, (1, 1, 1), "SAME", dimension_numbers=("NDHWC", "DHWIO", "NDHWC"))
+
+    steps = compiled(convolve, (2, 16, 64, 64, 48), (3, 3, 3, 48, 32)).program.steps
+    assert not any("tl.max_contiguous" in step.code.source for step in steps)
+
+
 def test_several_short_sums_are_each_made_by_one_thread():
     def fn(a, b, c):
         return a.sum(0) * b.max(0) + c.sum(0)

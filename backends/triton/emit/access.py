@@ -119,8 +119,8 @@ def _hidden_fast_axis(node: Load | Store, axes: Axes) -> Var | None:
 def _is_plainly_contiguous(node: Load | Store, axis: Var) -> bool:
     if (stride := node.address.stride(axis)) is not None:
         return stride == 1
-    is_even = all(x.divisor % 2 == x.base.offset % 2 == 0 for x in node.address.divisions() if axis in x.variables)
-    return is_even and first_step(node, axis) == 1
+    digits = (x for x in node.address.divisions() if axis in x.base.variables and not any(x.base.divisions()))
+    return first_step(node, axis) == 1 and all(x.divisor % 2 == x.base.offset % 2 == 0 for x in digits)
 
 
 class _Mapped(NamedTuple):
