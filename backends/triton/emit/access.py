@@ -43,7 +43,7 @@ def _load_words(writer: Writer, node: Load, axis: Var, count: int) -> Value | No
         if not writer.kernel.dots:
             # One word to a thread, which is as many elements as it has of other arrays. If this understated the
             # contiguity instead of the alignment, Triton 3.6 would spread a warp across the rows.
-            pointer = Value(f"tl.multiple_of({pointer.text}, {[node.dtype.itemsize] * len(axes)})", axes)
+            pointer = _unaligned(pointer, node)
         once = ', eviction_policy="evict_first"' if node in writer.schedule.early else ""
         tile = writer.assign(f"tl.load({pointer.text}{f', mask={mask}, other=0' if mask else ''}{once})")
     for _ in range(count.bit_length() - 1):
@@ -102,9 +102,16 @@ def _pointer(
     pointer = Value(f"{writer.argument(node.buffer)} + {writer.broadcast(offset, axes)}", axes)
     if along := _hidden_fast_axis(node, offset.axes):
         # Triton spreads a warp along the most contiguous axis. Without alignment, it reads no vectors on that claim.
-        runs, alignment = [1 + (axis == along) for axis in axes], [node.dtype.itemsize] * len(axes)
-        pointer = Value(f"tl.multiple_of(tl.max_contiguous({pointer.text}, {runs}), {alignment})", axes)
+        runs = [1 + (axis == along) for axis in axes]
+        pointer = _unaligned(Value(f"tl.max_contiguous({pointer.text}, {runs})", axes), node)
+    elif writer.schedule.is_scalar and axes:
+        pointer = _unaligned(pointer, node)
     return pointer, writer.aligned(mask, axes) if mask else None
+
+
+def _unaligned(pointer: Value, node: Load | Store) -> Value:
+    """Triton then gives a thread one element at a time."""
+    return Value(f"tl.multiple_of({pointer.text}, {[node.dtype.itemsize] * len(pointer.axes)})", pointer.axes)
 
 
 def _hidden_fast_axis(node: Load | Store, axes: Axes) -> Var | None:

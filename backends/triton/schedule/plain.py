@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Sort
+from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Sort, reachable
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
@@ -46,6 +46,7 @@ _MOST_HELD = 200  # registers; a kernel that holds more spills, and takes second
 _MOST_WARPS_WITH_ALL_REGISTERS = 8
 _REDUCTION_TILE = 4096
 _SMALL_TILE = 1024
+_SMALLEST_TILE = 256
 _LONGEST_RESIDENT_ROW = 16384
 _SORTED_PER_WARP = 1024
 _WORTH_CUTTING = 1 << 23  # elements
@@ -276,6 +277,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         warps *= 2
     has_loop = any(tiler.chosen.get(axis, 1) < axis.size for axis in structure.sequential)
     schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages if has_loop else 1)
+    if choice.tile > _SMALLEST_TILE and _in_a_trip(kernel, schedule) > _MOST_HELD:
+        return _reduction(kernel, structure, target, choice._replace(tile=choice.tile // 2), packed=packed)
     wanted = target.units * max(choice.warps_per_unit // warps, 1) // schedule.ctas  # runs that would fill the machine
     if outer:
         has_wide_partials = any(c.axis == outer and points(c.axes) > 16 for c in kernel.axis_ops)
@@ -291,11 +294,22 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
 
 def _held(kernel: Kernel, blocks: dict[Var, int], warps: int) -> float:
     """The registers of a thread that outlast a reduction."""
+    if len(kernel.axis_ops) == 1:
+        return 0
+    return held_at_axis_ops(kernel.nodes, lambda node: _registers(node, node.axes, blocks, warps))
 
-    def registers(node: Node) -> int:
-        return -(-math.prod(blocks.get(axis, 1) for axis in node.axes) // (32 * warps)) * -(-node.dtype.bits // 32)
 
-    return held_at_axis_ops(kernel.nodes, registers) if len(kernel.axis_ops) > 1 else 0
+def _in_a_trip(kernel: Kernel, schedule: Schedule) -> float:
+    """The registers of a thread for a loop's totals, and for its loads, which the assembler starts all at once."""
+    blocks, warps = schedule.blocks, schedule.num_warps
+    looped = [node for node in kernel.axis_ops if schedule.count(node.axis) > 1]
+    totals = sum(_registers(node, node.axes | {node.axis}, blocks, warps) for node in looped)
+    loads = (load for load in reachable(looped) if isinstance(load, Load) and load.dtype.bits >= 32)
+    return totals and totals + max(sum(_registers(load, load.axes, blocks, warps) for load in loads), totals / 2)
+
+
+def _registers(node: Node, axes: Iterable[Var], blocks: Mapping[Var, int], warps: int) -> int:
+    return -(-math.prod(blocks.get(axis, 1) for axis in axes) // (32 * warps)) * -(-node.dtype.bits // 32)
 
 
 def _split_inside(kernel: Kernel, structure: Structure, outer: Var, inner: Var, target: GpuTarget) -> Structure | None:

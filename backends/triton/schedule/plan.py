@@ -27,6 +27,7 @@ class Schedule:
     num_stages: int = 1
     unrolled: int = 1  # trips of a loop that are written out together
     whole_tiles: bool = False  # loads in loops repeat along the axes that they lack, so that threads exchange nothing
+    is_scalar: bool = False  # no access takes a vector, so that neighbouring threads have neighbouring positions
     group: int = 1  # CTAs go down this many blocks of the grid's last axis but one before they move along the last
     tma: bool = False  # whether the operands of dots are read through tensor maps, where their addresses allow
     tma_results: bool = False  # and whether results are written through them

@@ -32,6 +32,9 @@ _MOST_STORES = 16
 _MOST_AXIS_OPS = 16
 _MOST_LOADS = 32  # in one position, unless it had more before; all may be in registers at once
 _MOST_NODES_COPIED = 1600  # which bounds both the work here and the code
+_SHORT_AXIS = 16
+_MOST_NODES_WRITTEN_OUT = 600
+_MOST_TOTALS = 32  # stores or reductions, once a short axis is written out
 _LARGEST_WINDOW = 256
 _MOST_SLIDING_LOADS = 3
 _SAMPLES = 14
@@ -121,6 +124,33 @@ def jammed_window(kernel: Kernel, *, contract: bool) -> Kernel:
     return _jam(*max(options, key=lambda option: option[:2])[2:]) if options else kernel
 
 
+def short_axes(kernel: Kernel) -> list[Var]:
+    """The reduced axes that `without_axis` can write out at a bearable length, the shortest first."""
+    if not all(isinstance(node, Reduce) for node in kernel.axis_ops):
+        return []
+
+    def copies(nodes: Iterable[Node], axis: Var) -> int:
+        return sum(axis.size if axis in node.axes else 1 for node in nodes)
+
+    def fits(axis: Var) -> bool:
+        along = [node for node in kernel.axis_ops if isinstance(node, Reduce) and node.axis == axis]
+        return (
+            all(isinstance(node.combiner, str) for node in along)
+            and max(points(node.axes) for node in along) >= _FEWEST_POSITIONS
+            and copies(kernel.nodes, axis) <= _MOST_NODES_WRITTEN_OUT
+            and copies(kernel.stores, axis) <= _MOST_TOTALS
+            and copies(set(kernel.axis_ops).difference(along), axis) <= _MOST_TOTALS
+        )
+
+    reduced = dict.fromkeys(node.axis for node in kernel.axis_ops)
+    return sorted((axis for axis in reduced if axis.size <= _SHORT_AXIS and fits(axis)), key=lambda axis: axis.size)
+
+
+def without_axis(kernel: Kernel, axis: Var, *, contract: bool) -> Kernel:
+    """Each position goes through the whole of a reduced axis, such as a point's coordinates, by itself."""
+    return _written_out(kernel, Digit(axis, 1, axis.size), contract)
+
+
 def _jammed_taps(kernel: Kernel, summed: Var, contract: bool) -> Kernel:
     """For the gradient of a window's weights: each position makes a row of taps, from a run of neighbouring terms."""
     loads = [load for load in _plain_loads(kernel) if summed in load.axes]
@@ -171,7 +201,7 @@ def _unrolled(kernel: Kernel, digit: Digit, left: Sequence[Var], positions: Sequ
     graph, left, totals = Graph(), [axis for axis in left if axis.size > 1], dict[Node, Node]()
     for node in (node for node in kernel.axis_ops if node.axis == digit.axis):
         assert isinstance(node, Reduce) and isinstance(node.combiner, str)
-        terms = [graph.specialise(node.operands, {digit.axis: position})[0] for position in positions]
+        terms = [graph.specialise(node.operands, {digit.axis: position}, totals)[0] for position in positions]
         start = [] if left else graph.rebuild(node.identities, {})
         total = reduce(partial(_combine, graph, node.combiner, contract), [*start, *terms])
         totals[node] = fold(graph, node.combiner, total, left[::-1])
