@@ -166,9 +166,9 @@ def transducer_loss_grad(shrink: int) -> Built:
     def loss(p: Params, audio: Array, text: Array, labels: Array, frames: Array) -> Array:
         return jax.vmap(partial(utterance, p))(audio, text, labels, frames).mean()
 
-    batch = 28 // shrink
-    encoded = normal(batch, 56, 320, dtype=BF16), normal(batch, 23, 320, dtype=BF16)
-    targets = 1 + integers(batch, 22, below=499), 40 + integers(batch, below=17)
+    batch = 40 // shrink
+    encoded = normal(batch, 38, 320, dtype=BF16), normal(batch, 23, 320, dtype=BF16)
+    targets = 1 + integers(batch, 22, below=499), 28 + integers(batch, below=11)
     return jax.value_and_grad(loss, (0, 1, 2)), {"joint": weight(320, 500), "bias": normal(500)}, *encoded, *targets
 
 
@@ -188,7 +188,7 @@ def point_transformer_grad(shrink: int) -> Built:
         return -jnp.mean(jnp.sum(jax.nn.one_hot(parts, 13) * log_probs, -1))
 
     shapes = dict.fromkeys("qkv", (48, 48)) | {"lift": (3, 12), "place": (12, 48), "score": (48, 6), "parts": (48, 13)}
-    params = {name: weight(*shape, dtype=F32) for name, shape in shapes.items()}
+    params = {name: weight(m, n, F32) for name, (m, n) in shapes.items()}
     points = 3500 // shrink
     neighbours = (jnp.arange(points)[:, None] + integers(12, points, 14, below=120) - 60) % points
     cloud = normal(12, points, 3), normal(12, points, 48), neighbours
@@ -360,7 +360,7 @@ def block_bootstrap_autocorrelation(shrink: int) -> Built:
         return jnp.percentile(replicates, jnp.array([2.5, 97.5]), axis=0), jnp.cov(replicates, rowvar=False)
 
     series = jnp.exp(0.3 * jnp.convolve(normal(6250), 0.75 ** jnp.arange(20), "same"))
-    return bands, series, integers(7500 // shrink, 250, below=6250)
+    return bands, series, integers(5000 // shrink, 250, below=6250)
 
 
 @holdout_a
@@ -468,17 +468,17 @@ def cloth_constraints(shrink: int) -> Built:
         a, b = edges.T
         degree = jnp.bincount(edges.ravel(), length=len(x))[:, None]
 
-        def relax(_: int, y: Array) -> Array:
-            span = y[b] - y[a]
+        def relax(_: int, move: Array) -> Array:
+            span = (x[b] - x[a]) + (move[b] - move[a])
             pull = 0.5 * span * (1 - rest / jnp.linalg.norm(span, axis=1))[:, None]
-            y += free[:, None] * jnp.zeros_like(y).at[a].add(pull).at[b].add(-pull) / degree
-            outward = y - jnp.array([2.0, 0.2, -0.98])
+            move += free[:, None] * jnp.zeros_like(x).at[a].add(pull).at[b].add(-pull) / degree
+            outward = x + move - jnp.array([2.0, 0.2, -0.98])
             distance = jnp.linalg.norm(outward, axis=1, keepdims=True)
-            return jnp.where(distance < 1, y + outward * (1 / distance - 1), y)
+            return jnp.where(distance < 1, move + outward * (1 / distance - 1), move)
 
-        guess = x + free[:, None] * (velocity + jnp.array([0, 0, -9.8]) / 60) / 60
-        y = lax.fori_loop(0, 12, relax, guess)
-        return y, 0.99 * 60 * (y - x)
+        guess = free[:, None] * (velocity + jnp.array([0, 0, -9.8]) / 60) / 60
+        move = lax.fori_loop(0, 12, relax, guess)
+        return x + move, 0.99 * 60 * move
 
     rows, columns = 640 // shrink, 450
     index = jnp.arange(rows * columns).reshape(rows, columns)
@@ -504,7 +504,7 @@ def crystal_structure_factors_grad(shrink: int) -> Built:
         )
         return jnp.sum((intensity - observed) ** 2 / (1 + observed)) / observed.sum()
 
-    count, reflections = 1350 // shrink, 31_000 // shrink
+    count, reflections = 1350 // shrink, 26_000 // shrink
     atoms = {
         "sites": normal(count, 3) % 1,
         "occupancy": jax.nn.sigmoid(3 + normal(count)),

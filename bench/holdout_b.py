@@ -84,7 +84,7 @@ def convolutional_gru_grad(shrink: int) -> Built:
         "candidate": normal(44, 48, 3, 3, dtype=BF16, scale=0.08),
         "readout": normal(4, 44, 1, 1, dtype=BF16, scale=0.15),
     }
-    return jax.value_and_grad(loss), params, jnp.abs(normal(6, 6, 4, 84 // shrink, 100, dtype=BF16))
+    return jax.value_and_grad(loss), params, jnp.abs(normal(6, max(6 // shrink, 2), 4, 84 // shrink, 100, dtype=BF16))
 
 
 @holdout_b
