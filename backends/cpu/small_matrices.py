@@ -73,6 +73,64 @@ _POTRF = f"""\
     each_lane(count) ((int32_t *)arguments[2])[first + lane] = !(square[lane] > 0);
 {_store("a")}"""
 
+# A column with no pivot is left as it is.
+_GETRF = f"""\
+    int32_t (*pivots)[$rank] = (int32_t (*)[$rank])arguments[2] + first, order[LANES][M];
+    each_lane(LANES) for (int i = 0; i < M; ++i) order[lane][i] = i;
+    for (int k = 0; k < $rank; ++k) {{
+      $vector largest = {_size("a[k][k]")}, row = splat($vector, k);
+      for (int i = k + 1; i < M; ++i) {{
+        $vector size = {_size("a[k][i]")};
+        $bits is_larger = ($bits)(size > largest);
+        largest = blend_$vector(is_larger, size, largest), row = blend_$vector(is_larger, splat($vector, i), row);
+      }}
+      each_lane(count) {{
+        int i = row[lane], moved = order[lane][i];
+        pivots[lane][k] = i + 1, order[lane][i] = order[lane][k], order[lane][k] = moved;
+        if (i != k) for (int j = 0; j < N; ++j) {{
+          $real entry = a[j][i][lane];
+          a[j][i][lane] = a[j][k][lane], a[j][k][lane] = entry;
+        }}
+      }}
+      $vector pivot = blend_$vector(($bits)(a[k][k] == zero), one, a[k][k]);
+      for (int i = k + 1; i < M; ++i) a[k][i] /= pivot;
+      for (int j = k + 1; j < N; ++j) {{
+        $vector weight = -a[j][k];
+        for (int i = k + 1; i < M; ++i) a[j][i] = fma_$vector(weight, a[k][i], a[j][i]);
+      }}
+    }}
+    each_lane(count) for (int i = 0; i < M; ++i) ((int32_t *)arguments[3])[(first + lane) * M + i] = order[lane][i];
+{_store("a")}"""
+
+
+def _trsm(op: Instruction) -> str:
+    """By substitution, with a system for each column of a left solve's result or each row of a right one's."""
+    is_left = op.attributes["left_side"]
+    is_transposed = is_left != (op.attributes["transpose_a"] == "NO_TRANSPOSE")
+    size, systems, unknown = ("M", "N", "a[j][{}]") if is_left else ("N", "M", "a[{}][j]")
+    entry = "[i][k]" if is_transposed else "[k][i]"  # in equation i, of unknown k
+    if op.attributes["lower"] != is_transposed:
+        unknowns, others = f"int k = 0; k < {size}; ++k", f"int i = k + 1; i < {size}; ++i"
+    else:
+        unknowns, others = f"int k = {size} - 1; k >= 0; --k", "int i = 0; i < k; ++i"
+    solved, other = unknown.format("k"), unknown.format("i")
+    scaling = "" if op.attributes["unit_diagonal"] else f"for (int j = 0; j < {systems}; ++j) {solved} /= column[k];"
+    return f"""\
+    const $real (*triangles)[{size}][{size}] = (const $real (*)[{size}][{size}])arguments[0] + first;
+    for ({unknowns}) {{
+      $vector column[{size}];
+      each_lane(LANES) {{
+        column[k][lane] = triangles[smaller(lane, count - 1)][k][k];
+        for ({others}) column[i][lane] = triangles[smaller(lane, count - 1)]{entry};
+      }}
+      {scaling}
+      for (int j = 0; j < {systems}; ++j) {{
+        $vector weight = -{solved};
+        for ({others}) {other} = fma_$vector(weight, column[i], {other});
+      }}
+    }}
+{_store("a")}"""
+
 
 def _reflect(name: str, first: str) -> str:
     """Applies reflector k to the columns from `first` on."""
@@ -161,7 +219,7 @@ _SYEVD = f"""\
     each_lane(count) ((int32_t *)arguments[3])[first + lane] = !is_finite[lane];
 {_store("q", "places[j][lane]")}"""
 
-_BODIES = {"potrf": _POTRF, "geqrf": _GEQRF, "orgqr": _ORGQR, "syevd": _SYEVD}
+_BODIES = {"potrf": _POTRF, "getrf": _GETRF, "geqrf": _GEQRF, "orgqr": _ORGQR, "syevd": _SYEVD}
 
 
 def generate(op: Instruction, target: Target) -> FusionCode | None:
@@ -169,7 +227,8 @@ def generate(op: Instruction, target: Target) -> FusionCode | None:
     name, matrix, vector_bytes = routine_name(op), op.shape.elements[0], vector_bits(target) // 8
     (batch, columns, rows), lanes = matrix.dims[:3], vector_bytes // matrix.dtype.itemsize
     largest = min(_JACOBI_ROWS_PER_LANE * min(lanes, batch), _LARGEST_SIDE) if name == "syevd" else _LARGEST_SIDE
-    if name not in _BODIES or is_complex(op) or max(rows, columns) > largest or batch <= lanes // 2:
+    body = _trsm(op) if name == "trsm" else _BODIES.get(name)
+    if not body or is_complex(op) or max(rows, columns) > largest or batch <= lanes // 2:
         return None
     tiles, limits = -(-batch // lanes), np.finfo(matrix.dtype.numpy)
     workers = min(tiles, target.units, max(batch * volume(op) // _WORKER_WORK, 1))
@@ -177,7 +236,7 @@ def generate(op: Instruction, target: Target) -> FusionCode | None:
     refs = [Ref("operand", n) for n in range(len(op.operands))] + [
         Ref("result", n) for n in range(len(op.shape.elements))
     ]
-    text = Template(_FRAME.replace("$body", _BODIES[name])).substitute(
+    text = Template(_FRAME.replace("$body", body)).substitute(
         {"batch": batch, "rows": rows, "columns": columns, "tiles": tiles, "workers": workers, "room": room},
         signature=signature(f"lanes_{name}"),
         operands=len(op.operands),

@@ -4,6 +4,8 @@ The sizes reach the unrolled code, the on-chip kernels and the libraries. On `tr
 reach the loops that stand in for a missing library.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -189,3 +191,21 @@ def test_triangular_solves(backend, dtype, rows, columns, batch):
 
     for x, expected in zip(run(backend, solve, a, b), solve(a.astype(C128), b.astype(C128))):
         assert_small(np.asarray(x - expected)[None], np.asarray(expected)[None], dtype)
+
+
+@pytest.mark.parametrize("dtype, rows, columns", [(F32, 7, 5), pytest.param(F64, 6, 9, marks=SLOW)])
+def test_a_batch_of_triangular_solves_reads_only_the_triangle(dtype, rows, columns):
+    a = (normal(dtype, 37, rows, rows) / rows + 2 * np.eye(rows)).astype(dtype)
+    b = normal(dtype, 37, rows, columns).astype(dtype)
+    names = "left_side", "lower", "transpose_a", "unit_diagonal"
+    forms = [dict(zip(names, bits)) for bits in itertools.product((False, True), repeat=4)]
+
+    def solve(a, b, unread):
+        for form in forms:
+            below = np.tri(rows, k=-form["unit_diagonal"], dtype=bool)
+            triangle = jnp.where(below if form["lower"] else below.T, a, unread)
+            yield lax.linalg.triangular_solve(triangle, b if form["left_side"] else b.swapaxes(1, 2), **form)
+
+    results = run("cpu", lambda a, b: list(solve(a, b, np.nan)), a, b)
+    for x, expected in zip(results, solve(a.astype(F64), b.astype(F64), 0), strict=True):
+        assert_small(np.asarray(x - expected), np.asarray(expected), dtype)
