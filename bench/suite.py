@@ -14,6 +14,8 @@ from bench import (
     cliffs,
     everyday,
     extra,
+    holdout_a,
+    holdout_b,
     linalg,
     networks,
     newcomers,
@@ -35,6 +37,7 @@ def _cliff(name: str, full: bool) -> Workload:
 BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS | assorted.WORKLOADS
 BUILDERS |= linalg.WORKLOADS
 BUILDERS |= quantized.WORKLOADS | sundry.WORKLOADS | strangers.WORKLOADS | newcomers.WORKLOADS
+BUILDERS |= holdout_a.WORKLOADS | holdout_b.WORKLOADS
 # These are judged by their first call too, so they start from an empty cache.
 FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
 FIRST_CALLS |= real.WORKLOADS
@@ -53,6 +56,8 @@ SETS = {
     "sundry": list(sundry.WORKLOADS),
     "strangers": list(strangers.WORKLOADS),
     "newcomers": list(newcomers.WORKLOADS),
+    "holdout_a": list(holdout_a.WORKLOADS),
+    "holdout_b": list(holdout_b.WORKLOADS),
     "networks": list(networks.WORKLOADS),
     "linalg": list(linalg.WORKLOADS),
     "real": [*real.ml.PROGRAMS, *real.science.PROGRAMS],

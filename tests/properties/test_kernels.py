@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hlo.backends.triton.schedule import coalescing, ranking
 from hlo.ir import Module
 from hlo.kernel.ir import Kernel, Reduce
 from hlo.kernel.transform import jamming
@@ -56,6 +57,25 @@ def jamming_anything(choice: int) -> Iterator[None]:
 def test_jammed_kernels_in_the_interpreter(case: Case, numerics: str, choice: int) -> None:
     with jamming_anything(choice):
         assert_agrees(case, "--backend=triton-interpreter", numerics)
+
+
+@contextmanager
+def runners_up_first() -> Iterator[None]:
+    """Writes out a short axis of every kernel that has one, and takes no vectors."""
+    with (
+        mock.patch.multiple(jamming, _FEWEST_POSITIONS=1, _best_digit=lambda kernel: None),
+        mock.patch.multiple(ranking, _WORTH_WRITING_OUT=0, _takes_lanes_in_vain=lambda kernel, axis: True),
+        mock.patch.multiple(coalescing, _DOUBTFUL=0, _LIKELY=0, _CLEAR_GAIN=math.inf, _SHORTEST=0),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+@examples(25)
+@given(cases(), NUMERICS)
+def test_kernels_with_short_axes_written_out(backend: str, case: Case, numerics: str) -> None:
+    with runners_up_first():
+        assert_agrees(case, f"--backend={backend}", "--mode=fast-compile", numerics)
 
 
 @examples(20)

@@ -24,6 +24,7 @@ Access = Load | Store
 
 _WARP = 32
 _OPS_PER_CYCLE = 128  # of a multiprocessor
+_SHORTEST = 2  # launches; a shorter kernel has too little to gain
 _CLEAR_GAIN = 0.7  # of the cache's time; single elements take more instructions, which that time leaves out
 _DOUBTFUL = 0.8  # rooflines that the cache takes, from which tuning tries both ways
 _LIKELY = 4  # and from which it begins with single elements
@@ -36,8 +37,8 @@ def with_scalar_accesses(offers: Iterable[Offer], target: GpuTarget) -> Iterator
         kernel, schedule = stage = plan.stages[number]
         scalar = Stage(kernel, replace(schedule, is_scalar=True))
         roofline = cost.roofline_seconds(kernel, target)
-        seconds = 0 if kernel.dots or roofline < 2 * target.launch_seconds else _cache_seconds(stage, target)
-        if seconds < _DOUBTFUL * roofline or _cache_seconds(scalar, target) > _CLEAR_GAIN * seconds:
+        seconds = 0 if kernel.dots or roofline < _SHORTEST * target.launch_seconds else _cache_seconds(stage, target)
+        if seconds <= _DOUBTFUL * roofline or _cache_seconds(scalar, target) > _CLEAR_GAIN * seconds:
             yield offer
             continue
         other = offer._replace(plan=plan._replace(stages=(*plan.stages[:number], scalar, *plan.stages[number + 1 :])))

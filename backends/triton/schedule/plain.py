@@ -42,6 +42,7 @@ from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
 _MANY_TOTALS = 5  # each takes a register for each of a thread's elements, so large tiles would spill
+_MOST_PIPELINED = 8  # accesses; with more, the addresses of the later trips spill
 _MOST_HELD = 200  # registers; a kernel that holds more spills, and takes seconds to compile
 _MOST_WARPS_WITH_ALL_REGISTERS = 8
 _REDUCTION_TILE = 4096
@@ -213,7 +214,8 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         if largest.dtype.itemsize < run < SECTOR_BYTES:  # rows lie between each other's pieces, as in a group norm
             rows += [_Choice(tile=8192, least_rows=4), _Choice(tile=8192, least_rows=2)]
         return rows
-    usual = [_Choice(), _Choice(per_thread=32, stages=3), _Choice(tile=8192)]
+    pipelined = [_Choice(per_thread=32, stages=3)] if len(kernel.accesses) <= _MOST_PIPELINED else []
+    usual = [_Choice(), *pipelined, _Choice(tile=8192)]
     if _rows_share_loads(kernel, main):
         usual.insert(1, _Choice(least_rows=16))
     is_padded = _PADDED * main.axis.size < ceil_power(main.axis.size) <= _SMALL_TILE
