@@ -52,7 +52,7 @@ def compute(node: Compute, operands: Sequence[str], assign: Assign, machine: Mac
         rule = _ON_PRED.get(node.opcode, rule)
     elif node.dtype is F32 and node.attribute("approximate"):
         rule = _APPROXIMATE.get(node.opcode, rule)
-    return rule(_Op(node, assign, machine.has_f8, machine.strict), *operands)
+    return rule(_Op(node, assign, machine), *operands)
 
 
 def literal(value: Any, dtype: DType) -> str:
@@ -86,8 +86,7 @@ def _unsigned(dtype: DType) -> DType:
 class _Op:
     node: Compute
     assign: Assign
-    has_f8: bool
-    strict: bool
+    machine: Machine
 
     @property
     def dtype(self) -> DType:
@@ -162,7 +161,19 @@ def _ours(name: str) -> _Rule:
 
 
 def _divide_single(op: _Op, x: str, y: str) -> str:
-    return f"tl.div_rn({x}, {y})" if op.strict else functions.call("DIVIDE", x, y)
+    is_shared = op.node.operands[-1].axes < op.node.axes
+    return f"tl.div_rn({x}, {y})" if op.machine.strict else functions.call("DIVIDE" + "_BY_SHARED" * is_shared, x, y)
+
+
+def _trigonometric(name: str, shift: int) -> _Rule:
+    """Triton merges the calls for a sine and a cosine of one angle."""
+
+    def rule(op: _Op, x: str) -> str:
+        if op.machine.strict or op.dtype is F64:
+            return f"libdevice.{name}({x})"
+        return bitcast(_cast(f"({functions.call('SINCOS', x)} >> {shift})", U32), F32)
+
+    return rule
 
 
 def _integer_division(operator: str) -> _Rule:
@@ -237,7 +248,7 @@ def _convert(op: _Op, x: str) -> str:
     source, target = op.dtype, op.node.dtype
     if source is target or (source, target) == (F64, F16):
         return _cast(x, target)
-    if source is F8E4M3FN and not op.has_f8:
+    if source is F8E4M3FN and not op.machine.has_f8:
         x = op.assign(f8_to_f16(x, source, op.assign))
     if source is not F32 and any(dtype.is_float and dtype.bits < 32 for dtype in (source, target)):
         x, source = op.assign(_cast(x, F32)), F32
@@ -318,13 +329,11 @@ def _approximate_erf(op: _Op, x: str) -> str:
 _LIBRARY = {
     **{name: name for name in ("acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cosh", "erf", "exp2")},
     **{name: name for name in ("log", "log2", "rsqrt", "sinh", "tan")},
-    "cosine": "cos",
     "exponential": "exp",
     "exponential-minus-one": "expm1",
     "log-plus-one": "log1p",
     "round-nearest-afz": "round",
     "round-nearest-even": "rint",
-    "sine": "sin",
 }
 
 RULES: dict[str, _Rule] = {
@@ -337,6 +346,7 @@ RULES: dict[str, _Rule] = {
     "clamp": _clamp,
     "compare": _compare,
     "convert": _convert,
+    "cosine": _trigonometric("cos", 32),
     "count-leading-zeros": _count_leading_zeros,
     "divide": _by_kind(_by_width(_divide_single, _text("{} / {}")), _integer_division("//")),
     "floor": _call("tl.floor"),
@@ -361,6 +371,7 @@ RULES: dict[str, _Rule] = {
     "shift-right-arithmetic": _shift(">>", arithmetic=True),
     "shift-right-logical": _shift(">>"),
     "sign": _sign,
+    "sine": _trigonometric("sin", 0),
     "sqrt": _by_width(_ours("SQRT"), _call("tl.sqrt")),
     "subtract": _text("{} - {}"),
     "tanh": _by_width(_ours("TANH"), _call("libdevice.tanh")),

@@ -28,6 +28,10 @@ def _reciprocal_root(x: Array) -> Array:
     return 1 / np.sqrt(x)
 
 
+def _sine_and_cosine(x: Array) -> Array:
+    return np.stack([np.sin(x), np.cos(x)], -1).astype(np.float32).view(np.uint64)[..., 0]
+
+
 def _nearest_tf32(x: Array) -> Array:
     rounded = (x.astype(np.float32).view(np.uint32) + np.uint32(0x1000) & np.uint32(0xFFFFE000)).view(np.float32)
     return np.where(np.isnan(x), x, rounded)
@@ -77,6 +81,7 @@ _INSTRUCTIONS: dict[str, Function] = {
     "sqrt": np.sqrt,
     "rsqrt": _reciprocal_root,
     "div": np.divide,
+    "sincos": _sine_and_cosine,
     "cvt.rna.tf32.f32": _nearest_tf32,
     "lop3": lambda x, mask, bits: x & mask ^ bits,  # the one table that kernels use
     "mov": np.positive,
@@ -121,7 +126,8 @@ def inline_asm(asm: Any, constraints: str, args: Sequence[Any], dtype: Any, is_p
     function = _INSTRUCTIONS.get(instruction) or _INSTRUCTIONS.get(instruction.split(".")[0])
     if function is None:
         raise NotImplementedError(f"the interpreter has no PTX instruction {instruction}")
-    values = [decode(operand.handle).astype(np.float64 if dtype.is_floating() else np.int64) for operand in args]
+    is_real = dtype.is_floating() or function is _sine_and_cosine
+    values = [decode(operand.handle).astype(np.float64 if is_real else np.int64) for operand in args]
     if ".ftz" not in instruction:
         return tensor(encode(function(*values), dtype), _shape(*args))
     return tensor(encode(_flush(function(*map(_flush, values))), dtype), _shape(*args))
