@@ -37,7 +37,7 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Sort, reachable
+from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Sort, Store, reachable
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
@@ -58,6 +58,7 @@ _ROW_FOR_ONE_THREAD = 8
 _FEW_RESULTS = 1 << 16  # with a thread for each, about enough to hide the latency of its loads
 _MUCH_ARITHMETIC = 16  # instructions of library functions, for each term
 _PADDED = 1.25  # lanes for each element of a row, from which idle ones slow a kernel with much arithmetic
+_L1_BYTES = 1 << 18
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one CTA, past which a second launch costs less than the wait
 _WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one CTA, if part of the machine stands idle
@@ -216,8 +217,9 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         return rows
     pipelined = [_Choice(per_thread=32, stages=3)] if len(kernel.accesses) <= _MOST_PIPELINED else []
     usual = [_Choice(), *pipelined, _Choice(tile=8192)]
-    if _rows_share_loads(kernel, main):
-        usual.insert(1, _Choice(least_rows=16))
+    if shared := _shared_by_rows(kernel, main):
+        whole = sum(traffic(access) for access in shared if main.axes.isdisjoint(access.axes))
+        usual.insert(0 if whole > _L1_BYTES and main.axis in structure.splittable else 1, _Choice(least_rows=16))
     is_padded = _PADDED * main.axis.size < ceil_power(main.axis.size) <= _SMALL_TILE
     if is_padded and main.axis in structure.splittable and (_costly_work(kernel) or not pointwise.is_light(kernel)):
         is_bound_by_arithmetic = _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main)
@@ -229,14 +231,16 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
     if is_crowded and sum(node.axis == main.axis for node in kernel.axis_ops) >= _MANY_TOTALS:
         return [small, small._replace(tile=512), small._replace(per_thread=8)]
-    return [small, *usual] if is_crowded else [*usual, small]
+    usual.insert(0 if is_crowded else 1 if _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main) else len(usual), small)
+    return usual
 
 
-def _rows_share_loads(kernel: Kernel, main: AxisOp) -> bool:
-    """Whether a CTA with one row would read more of what all rows need than of its own, as for pairwise distances."""
+def _shared_by_rows(kernel: Kernel, main: AxisOp) -> list[Load | Store]:
+    """What all rows read, if a CTA with one row would read more of that than of its own, as for pairwise distances."""
     along = [access for access in kernel.accesses if main.axis in access.axes]
-    shared = sum(x.dtype.itemsize for x in along if points(x.axes) >= _LEAST_SHARING * x.buffer.size)
-    return shared >= 2 * (sum(x.dtype.itemsize for x in along) - shared) and main.axis.size >= _LONG_ROW
+    shared = [access for access in along if work(main) >= _LEAST_SHARING * access.buffer.size]
+    is_most = 3 * sum(x.dtype.itemsize for x in shared) >= 2 * sum(x.dtype.itemsize for x in along)
+    return shared if is_most and main.axis.size >= _LONG_ROW else []
 
 
 def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: _Choice, *, packed: bool) -> Plan:
@@ -278,7 +282,8 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
     while not packed and warps < _MOST_WARPS_WITH_ALL_REGISTERS and _held(kernel, tiler.blocks(), warps) > _MOST_HELD:
         warps *= 2
     has_loop = any(tiler.chosen.get(axis, 1) < axis.size for axis in structure.sequential)
-    schedule = Schedule(tiler.blocks(), structure.parallel, warps, choice.stages if has_loop else 1)
+    blocks = _with_rows_in_warps(kernel, structure, tiler.blocks())
+    schedule = Schedule(blocks, structure.parallel, warps, choice.stages if has_loop else 1)
     if choice.tile > _SMALLEST_TILE and _in_a_trip(kernel, schedule) > _MOST_HELD:
         return _reduction(kernel, structure, target, choice._replace(tile=choice.tile // 2), packed=packed)
     wanted = target.units * max(choice.warps_per_unit // warps, 1) // schedule.ctas  # runs that would fill the machine
@@ -292,6 +297,16 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         trips = -(-schedule.count(main.axis) // wanted)
         return split_plan(kernel, main.axis, trips * schedule.block(main.axis), schedule, target)
     return Plan((Stage(kernel, schedule),))
+
+
+def _with_rows_in_warps(kernel: Kernel, structure: Structure, blocks: dict[Var, int]) -> dict[Var, int]:
+    """Where no load decides, a warp lies along a tile's last dimension. Rows that fit in one then need no barrier."""
+    if len(structure.resident) != 1 or structure.resident[0].size > 32:
+        return blocks
+    (row,) = structure.resident
+    if any(isinstance(x, Load) and row in x.axes and len(x.axes.intersection(blocks)) > 1 for x in kernel.accesses):
+        return blocks
+    return dict(sorted(blocks.items(), key=lambda item: item[0] == row))
 
 
 def _held(kernel: Kernel, blocks: dict[Var, int], warps: int) -> float:

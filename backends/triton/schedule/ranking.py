@@ -17,7 +17,7 @@ from hlo.backends.triton.schedule.plan import Offer, Plan, Schedule, instruction
 from hlo.backends.triton.schedule.repacking import after_copies, repack_tables
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.indexing import Var
-from hlo.kernel.analysis.accesses import contiguous_run
+from hlo.kernel.analysis.accesses import contiguous_run, is_direct_load
 from hlo.kernel.analysis.structure import own_axes, work
 from hlo.kernel.ir import Kernel, Load, Node, Refusal
 from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window, short_axes, without_axis
@@ -34,6 +34,7 @@ _MODELS_DIFFER = 1.4  # by up to this, without either being wrong; and layouts a
 _MOST_INSTRUCTIONS = 10_000  # of a runner-up. Building takes seconds at this size, and over a minute at four times it
 _TINY_SIDE = 4  # of a product, whose tiles would be mostly padding
 _WORTH_WRITING_OUT = 1 << 20  # terms
+_FEWER_TERMS = 2.5  # times, from which a jammed form has no rival
 _LEAST_REUSE = 8  # terms for each element of an array
 _WORTH_ASKING = 4  # launches; asking the schedules about a shorter kernel gains too little for the time that it takes
 
@@ -88,7 +89,7 @@ def plans(kernel: Kernel, target: GpuTarget, *, strict: bool) -> Iterator[Plan]:
         repacked = _offers(_forms(rest, strict)[0], target)
         by_form.insert(0, (Offer(seconds, after_copies(copies, plan, target)) for seconds, plan in repacked))
     # The first form was chosen for what the estimates do not see: how its loads and stores fall on memory.
-    offers = with_scalar_accesses(chain(*(islice(offers, 1) for offers in by_form), *by_form), target)
+    offers = chain(with_scalar_accesses(chain(*(islice(offers, 1) for offers in by_form)), target), *by_form)
     first = next(offers, None)
     if first is None:
         return plain.plans(without_dots(kernel), target)
@@ -127,6 +128,8 @@ def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
     """The kernel as it is, and jammed if that shares loads or else with a short axis written out, the likelier first."""
     wider = kernel if kernel.dots else jammed(jammed_window(kernel, contract=not strict))
     if wider is not kernel:
+        if _FEWER_TERMS * sum(map(work, wider.axis_ops)) < sum(map(work, kernel.axis_ops)) and not has_gaps(wider):
+            return (wider,)
         return (kernel, wider) if pointwise.is_light(kernel) and has_gaps(wider) else (wider, kernel)
     axes = short_axes(kernel)
     if not axes or max(map(work, kernel.axis_ops)) < _WORTH_WRITING_OUT:
@@ -139,7 +142,7 @@ def _takes_lanes_in_vain(kernel: Kernel, axis: Var) -> bool:
     """Whether threads would share the axis, and exchange values along it, only for arrays that the cache holds."""
     along = [access for access in large_accesses(kernel) if contiguous_run(access, axis) > 1]
     most = max(map(work, kernel.axis_ops))
-    return bool(along) and all(_LEAST_REUSE * access.buffer.size <= most for access in along)
+    return bool(along) and all(is_direct_load(x) and _LEAST_REUSE * x.buffer.size <= most for x in along)
 
 
 def _tiles_dots(offer: Offer) -> bool:
