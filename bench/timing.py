@@ -1,4 +1,4 @@
-"""How a time is taken: the median of five pipelined loops of about 0.1 s, each blocked at its end."""
+"""How a time is taken: the median of five pipelined loops of about 50 ms, each blocked at its end."""
 
 import statistics
 import time
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _LOOPS = 5
-_LOOP_SECONDS = 0.1
+_LOOP_SECONDS = 0.05
 _SLOW_SECONDS = 10  # a call that takes longer is timed once
 
 

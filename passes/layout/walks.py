@@ -13,7 +13,7 @@ from hlo.errors import UnsupportedError
 from hlo.indexing import Division, Expr, Var, delinearize
 from hlo.ir import Computation, Instruction, post_order
 from hlo.kernel.analysis.structure import analyse, points
-from hlo.kernel.ir import Compute, Indirect, Kernel, Load, reachable
+from hlo.kernel.ir import Compute, Indirect, Kernel, Load, Store, reachable
 from hlo.ops import ELEMENTWISE
 from hlo.passes.context import Context
 from hlo.passes.layout.views import Layout, significant
@@ -24,6 +24,7 @@ _TRANSPOSED = 0.5
 _TRANSPOSED_IN_PASSES = 5.0  # a row no longer stays on chip, so each pass reads and transposes it again
 _LONG_ROW, _MANY_PASSES = 4096, 3
 _SCATTERED = 4.0
+_SCATTERED_ATOMICS = 8.0  # no L1 cache helps, but a warp's updates of one sector count as one
 _CACHE_SPEEDUP = 4  # over memory, for a small array that a kernel reads again and again
 _MISALIGNED = 2.0  # a large matrix whose rows are not whole vectors is copied before the matrix units read it
 _LINE_BYTES, _SECTOR_BYTES, _VECTOR_BYTES = 128, 32, 16
@@ -43,6 +44,7 @@ class Access(NamedTuple):
     paces: tuple[Pace | None, ...]  # of each dimension; None where it is constant or read from data
     nbytes: int  # that it moves; it may come to each element many times
     indirect: frozenset[int] = frozenset()  # the dimensions whose index is read from data
+    is_atomic: bool = False
 
     def run_bytes(self, stored: Sequence[int]) -> int:
         """How much lies side by side at each index that is read from data."""
@@ -70,7 +72,7 @@ class Walk:
             )
             is_short = shape.dims[stored[0]] * shape.dtype.itemsize < _SECTOR_BYTES
             if not in_tile or (is_short and stored[0] != max(stored)):
-                cost += _SCATTERED * access.nbytes
+                cost += (_SCATTERED_ATOMICS if access.is_atomic else _SCATTERED) * access.nbytes
             else:
                 if access.indirect:
                     cost += _SCATTERED * access.nbytes * max(1 - access.run_bytes(stored) / _LINE_BYTES, 0)
@@ -122,7 +124,8 @@ def walk_of(instruction: Instruction, context: Context) -> Walk:
             indirect = frozenset(dim for dim, index in zip(major_first, stored) if _jumps(index))
             touched = points(node.axes) * shape.dtype.itemsize
             moved = touched if indirect else max(shape.nbytes, 0 if dots else touched // _CACHE_SPEEDUP)
-            accesses.append(Access(array, shape, steady, moved, indirect))
+            is_atomic = isinstance(node, Store) and bool(node.atomic)
+            accesses.append(Access(array, shape, steady, moved, indirect, is_atomic))
     tile_axes = frozenset(axis for dot in dots for axis in (dot.axis, *(dot.left.axes ^ dot.right.axes)))
     summed = frozenset(dot.axis for dot in dots)
     return Walk(list(dict.fromkeys(accesses)), tile_axes or None, summed, _has_long_passes(kernel))

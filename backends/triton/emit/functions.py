@@ -75,12 +75,13 @@ def _divide_by_shared() -> str:
     ]
     # The remainder is negated twice, which keeps the sign of a zero. With an infinity it is no number.
     dividend = [
-        *("mul.rn.f32 x, $1, scale", "abs.f32 t, x", ".reg .pred large", f"setp.ge.f32 large, t, {_number(2.0**100)}"),
-        *("@large mul.rn.f32 x, $1, less", "mul.rn.f32 q, x, r", "neg.f32 x, x", "fma.rn.f32 t, y, q, x"),
+        *("mul.rn.f32 x, $1, scale", "abs.f32 t, x", f"setp.ge.f32 p, t, {_number(2.0**100)}"),
+        *(f"selp.f32 back, {_number(2.0**40)}, {_number(1)}, p", "@p mul.rn.f32 x, $1, less"),
+        *("mul.rn.f32 q, x, r", "neg.f32 x, x", "fma.rn.f32 t, y, q, x"),
         *("abs.f32 x, t", f"setp.lt.f32 p, x, {_number(np.inf)}", "neg.f32 t, t", "@p fma.rn.f32 q, t, r, q"),
-        *(f"@large mul.rn.f32 q, q, {_number(2.0**40)}", "mov.f32 $0, q"),
+        "mul.rn.f32 $0, q, back",
     ]
-    return _block("div", "scale, less, x, y, t, guess, r, q", divisor + dividend)
+    return _block("div", "scale, less, back, x, y, t, guess, r, q", divisor + dividend)
 
 
 def _square_root() -> str:

@@ -58,7 +58,8 @@ def _cycles(accesses: Sequence[Access], axes: Sequence[Var], stage: Stage) -> fl
     """For the accesses of one shape of tile, by the lines that the first warp's first instruction touches."""
     kernel, schedule = stage
     fast = max(reversed(axes), key=lambda axis: max(_vector(access, axis) for access in accesses))
-    run = 1 if schedule.is_scalar else min(max(_vector(access, fast) for access in accesses), _room(axes, fast, schedule))
+    widest = max(_vector(access, fast) for access in accesses)
+    run = 1 if schedule.is_scalar else min(widest, _room(axes, fast, schedule))
     order = [*(axis for axis in axes if axis != fast), fast]
     blocks = [schedule.block(axis) for axis in order]
     lanes = dict(zip(order, np.unravel_index(np.arange(_WARP) * run % math.prod(blocks), blocks)))

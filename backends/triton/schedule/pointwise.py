@@ -33,6 +33,7 @@ _COSTLY_INSTRUCTIONS_AT_FULL_TILE = 256  # more copies of such routines only spi
 _MANY_ACCESSES = 80  # with one element a thread, such a kernel is spared Triton's slowest pass
 _THREADS = 128
 _MOST_UNROLLED = 9  # trips of a short sum, such as a row of a window
+_SHORT_ROW = 8
 _SHORT_SUM = 256
 _MANY_RESULTS = 1 << 19  # enough to keep every multiprocessor's loads in flight
 
@@ -68,7 +69,8 @@ def stage(
     if len(kernel.axes) == 1 and (sizes := _inner_dims(kernel)):
         kernel, _ = cut(kernel, kernel.axes[0], sizes)
         grid = kernel.axes
-    fast = [axis for axis in fast_axes(kernel) if axis in grid][:2]
+    rows = [axis for axis in grid if _is_atomic_row(kernel, axis)]
+    fast = [axis for axis in fast_axes(kernel) if axis in grid and axis not in rows][:2]
     moved = sum(map(traffic, kernel.accesses)) / points(grid)
     full = 4 * _POINTWISE_TILE if len(fast) > 1 else ceil_power(int(_CTA_BYTES / moved)) if is_light(kernel) else 0
     full = min(max(full, _POINTWISE_TILE), 4 * _POINTWISE_TILE)
@@ -79,6 +81,8 @@ def stage(
         full = _THREADS
     budget = max(min(floor_power(points(grid) / target.units), floor_power(scale * full)), _THREADS)
     tiler = Tiler(kernel, budget)
+    for axis in rows:
+        tiler.fill(axis)
     if len(fast) > 1:
         narrow, wide = sorted(fast, key=lambda axis: axis.size)
         tiler.fill(narrow, math.isqrt(tiler.budget))
@@ -95,6 +99,11 @@ def stage(
     most = _MOST_UNROLLED if len(looped) == 1 and is_light(kernel) else 1
     unrolled = max(count for count in range(1, most + 1) if math.prod(looped) % count == 0)
     return Stage(kernel, Schedule(tiler.blocks(), grid, unrolled=unrolled, whole_tiles=bool(looped)))
+
+
+def _is_atomic_row(kernel: Kernel, axis: Var) -> bool:
+    """Whether atomic updates go to a few neighbours along it. Those of one warp to one sector count as one."""
+    return any(store.atomic and contiguous_run(store, axis) == axis.size <= _SHORT_ROW for store in kernel.stores)
 
 
 def snug_block(size: int, limit: int, least: int = 32) -> int:

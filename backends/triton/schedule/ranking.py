@@ -125,7 +125,7 @@ def _with_starts(offer: Offer, target: GpuTarget) -> Offer:
 
 
 def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
-    """The kernel as it is, and jammed if that shares loads or else with a short axis written out, the likelier first."""
+    """The kernel as it is, and jammed or else with a short axis written out if that may pay, the likelier first."""
     wider = kernel if kernel.dots else jammed(jammed_window(kernel, contract=not strict))
     if wider is not kernel:
         if _FEWER_TERMS * sum(map(work, wider.axis_ops)) < sum(map(work, kernel.axis_ops)) and not has_gaps(wider):
