@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -217,12 +217,14 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         return rows
     pipelined = [_Choice(per_thread=32, stages=3)] if len(kernel.accesses) <= _MOST_PIPELINED else []
     usual = [_Choice(), *pipelined, _Choice(tile=8192)]
-    if shared := _shared_by_rows(kernel, main):
-        whole = sum(traffic(access) for access in shared if main.axes.isdisjoint(access.axes))
-        usual.insert(0 if whole > _L1_BYTES and main.axis in structure.splittable else 1, _Choice(least_rows=16))
+    whole = _shared_by_rows(kernel, main, lambda access: main.axes.isdisjoint(access.axes))
+    if whole > _L1_BYTES and main.axis in structure.splittable and points(main.axes) >= _LEAST_SHARING:
+        usual.insert(0, _Choice(least_rows=16))
+    elif _shared_by_rows(kernel, main, lambda access: points(access.axes) >= _LEAST_SHARING * access.buffer.size):
+        usual.insert(1, _Choice(least_rows=16))
+    is_bound_by_arithmetic = _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main)
     is_padded = _PADDED * main.axis.size < ceil_power(main.axis.size) <= _SMALL_TILE
     if is_padded and main.axis in structure.splittable and (_costly_work(kernel) or not pointwise.is_light(kernel)):
-        is_bound_by_arithmetic = _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main)
         usual.insert(0 if is_bound_by_arithmetic else 1, _Choice(tile=_SMALL_TILE, per_thread=8, is_snug=True))
     if pointwise.is_light(kernel):
         return usual
@@ -231,16 +233,16 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
     if is_crowded and sum(node.axis == main.axis for node in kernel.axis_ops) >= _MANY_TOTALS:
         return [small, small._replace(tile=512), small._replace(per_thread=8)]
-    usual.insert(0 if is_crowded else 1 if _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main) else len(usual), small)
+    usual.insert(0 if is_crowded else 1 if is_bound_by_arithmetic else len(usual), small)
     return usual
 
 
-def _shared_by_rows(kernel: Kernel, main: AxisOp) -> list[Load | Store]:
-    """What all rows read, if a CTA with one row would read more of that than of its own, as for pairwise distances."""
+def _shared_by_rows(kernel: Kernel, main: AxisOp, is_shared: Callable[[Load | Store], bool]) -> int:
+    """The bytes that rows share, if they are most of what a CTA with one row would read, as for pairwise distances."""
     along = [access for access in kernel.accesses if main.axis in access.axes]
-    shared = [access for access in along if work(main) >= _LEAST_SHARING * access.buffer.size]
+    shared = [*filter(is_shared, along)]
     is_most = 3 * sum(x.dtype.itemsize for x in shared) >= 2 * sum(x.dtype.itemsize for x in along)
-    return shared if is_most and main.axis.size >= _LONG_ROW else []
+    return sum(map(traffic, shared)) if is_most and main.axis.size >= _LONG_ROW else 0
 
 
 def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: _Choice, *, packed: bool) -> Plan:

@@ -34,7 +34,6 @@ _MODELS_DIFFER = 1.4  # by up to this, without either being wrong; and layouts a
 _MOST_INSTRUCTIONS = 10_000  # of a runner-up. Building takes seconds at this size, and over a minute at four times it
 _TINY_SIDE = 4  # of a product, whose tiles would be mostly padding
 _WORTH_WRITING_OUT = 1 << 20  # terms
-_FEWER_TERMS = 2.5  # times, from which a jammed form has no rival
 _LEAST_REUSE = 8  # terms for each element of an array
 _WORTH_ASKING = 4  # launches; asking the schedules about a shorter kernel gains too little for the time that it takes
 
@@ -128,8 +127,6 @@ def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
     """The kernel as it is, and jammed or else with a short axis written out if that may pay, the likelier first."""
     wider = kernel if kernel.dots else jammed(jammed_window(kernel, contract=not strict))
     if wider is not kernel:
-        if _FEWER_TERMS * sum(map(work, wider.axis_ops)) < sum(map(work, kernel.axis_ops)) and not has_gaps(wider):
-            return (wider,)
         return (kernel, wider) if pointwise.is_light(kernel) and has_gaps(wider) else (wider, kernel)
     axes = short_axes(kernel)
     if not axes or max(map(work, kernel.axis_ops)) < _WORTH_WRITING_OUT:
