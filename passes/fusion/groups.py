@@ -16,6 +16,7 @@ from hlo.kernel.lower.views import ONE_TO_ONE, STATIC_VIEWS
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches
 from hlo.passes.fusion.outline import is_fusible, targets_of
+from hlo.passes.fusion.ties import tied_sums
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import discard
 from hlo.passes.target import Target
@@ -75,6 +76,7 @@ class Groups:
         self.computation = computation
         self.order = {op: number for number, op in enumerate(computation.post_order())}
         self.pinned = _pinned_reads(self.order, options.target)
+        self.tied = tied_sums(self.order)
         self.free = free_instructions(self.order, self.pinned)
         self.producer: dict[Instruction, Group] = {}
         self.readers: dict[Instruction, dict[Group, None]] = {op: {} for op in self.order}

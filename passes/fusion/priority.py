@@ -17,6 +17,7 @@ from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches
 from hlo.passes.fusion.estimator import Estimator
 from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
 from hlo.passes.fusion.outline import outline, scheduled_computations, targets_of
+from hlo.passes.fusion.ties import reads_at_several_indices
 from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import discard, remove_unused
 
@@ -24,6 +25,7 @@ _MAX_ARRAYS = 64  # operands and results of a merged kernel
 _MAX_COPIES = 12  # consumers that one producer is copied into
 _SIBLINGS = 3  # readers of one array, on either side, that a group is tried with
 _SLOWER = "the fused kernel would be slower than the separate ones"
+_TIED = "its sums are compared with a value taken from them, which recomputed ones might just miss"
 _NEGLIGIBLE = 64  # two kernels that share less than one part in this many of their bytes are left to packing
 _LARGE_WEIGHTS = 1 << 20  # bytes
 _SMALL_PRODUCT = 1 << 12  # elements; products of operands this small may share a kernel whatever their shapes
@@ -198,6 +200,8 @@ class _Queue:
             raise Refusal("it is needed in memory")
         if len(consumers) > 1 and producer.products:
             raise Refusal("its matrix product would be computed more than once")
+        if len(consumers) > 1 and not self.groups.tied.isdisjoint(producer.members):
+            raise Refusal(_TIED)
         unweighed = [consumer for consumer in consumers if (producer, consumer) not in self.absorbed]
         for consumer in unweighed:
             self.absorbed[producer, consumer] = self._form(consumer.roots, producer, consumer)
@@ -235,6 +239,8 @@ class _Queue:
             raise Refusal("the kernel would have too many operands")
         if branches(group.members) > MOST_BRANCHES:
             raise Refusal("the kernel would choose among too many concatenated arrays")
+        if reads_at_several_indices(group.members, self.groups.tied):
+            raise Refusal(_TIED)
         targets = targets_of(roots)
         if len(set(targets)) < len(targets):
             raise Refusal("two results would update one array")

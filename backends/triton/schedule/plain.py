@@ -153,7 +153,15 @@ def _has_few_long_passes(kernel: Kernel, structure: Structure, schedule: Schedul
     if not _has_passes(kernel, main.axis) or structure.resident or schedule.ctas >= target.units:
         return False
     is_plain = all(isinstance(node, Reduce) and len(node.operands) == 1 for node in kernel.axis_ops)
-    return is_plain and work(main) > _WORTH_A_LAUNCH_A_PASS * schedule.ctas
+    return is_plain and work(main) > _WORTH_A_LAUNCH_A_PASS * schedule.ctas and not _has_extremum_of_sums(kernel)
+
+
+def _has_extremum_of_sums(kernel: Kernel) -> bool:
+    """A later launch would add those sums up again, perhaps in another order, and none might equal the extremum."""
+    reductions = [node for node in kernel.axis_ops if isinstance(node, Reduce)]
+    extrema = (node for node in reductions if node.combiner in ("maximum", "minimum"))
+    sums = {node for node in reductions if node.combiner in ("add", "multiply") and node.dtype.is_float}
+    return any(node.axis in x.axes for node in extrema for x in sums.intersection(reachable([node])))
 
 
 def _has_passes(kernel: Kernel, axis: Var) -> bool:
