@@ -133,3 +133,14 @@ def test_integers_become_doubles_that_fill_two_registers():
     assert all("LANES 16" in code.source for code in run.program.codes)
     x = np.linspace(1 - 2**31, 2**31 - 1, 37).astype(np.int32)
     np.testing.assert_array_equal(run(x, np.full(37, -99, np.float32))[0], -x.astype(np.float64), strict=True)
+
+
+@pytest.mark.parametrize("name", ["f32", "f64"])
+@pytest.mark.parametrize("opcode", ["sine", "cosine", "tanh", "erf", "logistic"])
+def test_a_bounded_function_never_passes_one(opcode, name):
+    """Or `sqrt(1 - y * y)` and `asin(y)` would be NaN."""
+    dtype = np.dtype(f"float{name[1:]}")
+    near_peaks = np.arange(-40, 40)[:, None] * np.pi / 2 + np.linspace(-4, 4, 4001) * np.finfo(dtype).eps ** 0.5
+    x = np.concatenate([near_peaks.ravel(), np.linspace(0, 40, 200_000)]).astype(dtype)
+    text = f"main {{ x = {name}[{x.size}] parameter(0)\n ROOT y = {name}[{x.size}] {opcode}(x) }}"
+    assert np.abs(compiled(hlo.parse(text), threads=1)(x)[0]).max() == 1

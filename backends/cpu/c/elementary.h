@@ -94,11 +94,11 @@ FUNCTION real name(log1p)(real x) {
   return choose(sum == 1, x, name(log)(sum) + lost);
 }
 
-// sin(x - n pi), negated where the last bit of `odd` is set.
+// sin(x - n pi), negated where the last bit of `odd` is set. The series alone can round to more than 1.
 INLINE real name(reduced_sine)(real x, real n, real odd) {
   real r = multiply_add(n, all(-(PI_LOW)), multiply_add(n, all(-(PI_MIDDLE)), multiply_add(n, all(-PI_HIGH), x)));
   real square = r * r, sine = multiply_add(r * square, polynomial_of(square, SINE_TERMS), r);
-  return (real)((word)sine ^ ((word)odd << (8 * sizeof(scalar) - 1)));
+  return (real)((word)name(clamp)(sine, 1) ^ ((word)odd << (8 * sizeof(scalar) - 1)));
 }
 
 // Few arguments are so large that three terms of pi cannot reduce them.
