@@ -11,6 +11,7 @@ from hlo.backends.runtime.program import TritonCode, launches
 from hlo.backends.triton.toolchain.build import build
 from tests.frontends.support import output_of, python
 
+FULL_F32 = 1e-5  # an error below this shows that no operand was rounded to TF32
 SLOW = ["adamw_update", "gpt2_forward", "gpt2_train_step"]
 MARKS = dict.fromkeys(suite.SETS["memory"], ()) | dict.fromkeys(SLOW, pytest.mark.slow)
 EVERY = [pytest.param(name, marks=MARKS.get(name, pytest.mark.long)) for name in suite.BUILDERS]
@@ -24,7 +25,9 @@ def assert_accurate(name, backend):
     workload = suite.BUILDERS[name](False)
     exact = workloads.exact_result(workload)
     theirs = workloads.error(jax.jit(workload.fn)(*workload.args), exact)
-    ours = workloads.error(compiled(workload, backend)(*workload.args), exact)
+    # Either side may take TF32 for a product. Where XLA took none, as it may at these sizes, we are to take none.
+    with jax.default_matmul_precision("highest" if theirs < FULL_F32 and backend != "cpu" else None):
+        ours = workloads.error(compiled(workload, backend)(*workload.args), exact)
     assert workloads.accurate(ours, theirs), (ours, theirs)
 
 
