@@ -16,6 +16,7 @@ from bench import (
     extra,
     holdout_a,
     holdout_b,
+    holdout_c,
     linalg,
     networks,
     newcomers,
@@ -37,7 +38,7 @@ def _cliff(name: str, full: bool) -> Workload:
 BUILDERS = workloads.WORKLOADS | extra.WORKLOADS | everyday.WORKLOADS | networks.WORKLOADS | assorted.WORKLOADS
 BUILDERS |= linalg.WORKLOADS
 BUILDERS |= quantized.WORKLOADS | sundry.WORKLOADS | strangers.WORKLOADS | newcomers.WORKLOADS
-BUILDERS |= holdout_a.WORKLOADS | holdout_b.WORKLOADS
+BUILDERS |= holdout_a.WORKLOADS | holdout_b.WORKLOADS | holdout_c.WORKLOADS
 # These are judged by their first call too, so they start from an empty cache.
 FIRST_CALLS: dict[str, Callable[[bool], Workload]] = {name: partial(_cliff, name) for name in cliffs.PROGRAMS}
 FIRST_CALLS |= real.WORKLOADS
@@ -58,6 +59,7 @@ SETS = {
     "newcomers": list(newcomers.WORKLOADS),
     "holdout_a": list(holdout_a.WORKLOADS),
     "holdout_b": list(holdout_b.WORKLOADS),
+    "holdout_c": list(holdout_c.WORKLOADS),
     "networks": list(networks.WORKLOADS),
     "linalg": list(linalg.WORKLOADS),
     "real": [*real.ml.PROGRAMS, *real.science.PROGRAMS],
