@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from hlo.indexing import Var
 from hlo.kernel.ir import AxisOp, Compute, Constant, Dot, Kernel, Node, Reduce, Store, once_per_kernel
 
+LEAST_REDUCED_RUN = 32  # of a product's rows or columns, for a tile to run along
+_FEW_ROWS = 128
+_MOST_REPEATS = 16
 _SHORT_LOOP = 16384  # elements
 
 
@@ -30,13 +33,15 @@ def work(axis_op: AxisOp) -> int:
 
 @once_per_kernel
 def analyse(kernel: Kernel) -> Structure:
-    """An axis is parallel unless it is reduced, or the largest axis op would be repeated along it."""
+    """An axis is parallel unless it is reduced, or the largest axis op would be repeated along it to little gain."""
     axis_ops = kernel.axis_ops
     if not axis_ops:
         return Structure(kernel.axes, (), (), ())
     bound = {axis_op.axis for axis_op in axis_ops}
     main = max(axis_ops, key=lambda axis_op: (isinstance(axis_op, Dot), work(axis_op)))
     parallel = tuple(axis for axis in kernel.axes if axis not in bound and axis in main.axes)
+    if main.keeps_axis and points(parallel) < _FEW_ROWS and mostly_stores(kernel):  # as in a scan of a broadcast
+        parallel = tuple(axis for axis in kernel.axes if axis not in bound)
     sequential = tuple(axis for axis in kernel.axes if axis not in parallel)
     crossings = {(axis_op.axis, free) for axis_op in axis_ops for free in axis_op.axes}
     resident = {axis_op.axis for axis_op in axis_ops if axis_op.keeps_axis}
@@ -47,6 +52,20 @@ def analyse(kernel: Kernel) -> Structure:
     candidates = [] if kernel.split else [axis for axis in sequential if axis in bound and axis not in resident]
     splittable = tuple(axis for axis in candidates if _can_split(kernel, axis))
     return Structure(parallel, sequential, tuple(axis for axis in sequential if axis in resident), splittable)
+
+
+def crowds_ctas(form: Kernel, kernel: Kernel) -> bool:
+    """Whether this form of the kernel gives a CTA far more to do than the kernel itself.
+
+    Another axis op may have become the largest, whose CTAs each repeat a long one. Or no axis may be left to share out.
+    """
+
+    def total(each: Kernel) -> int:
+        parallel = analyse(each).parallel
+        return sum(work(node) * points(axis for axis in parallel if axis not in node.axes) for node in each.axis_ops)
+
+    before, after = (bool(analyse(each).parallel + analyse(each).splittable) for each in (kernel, form))
+    return (before and not after) or total(form) > _MOST_REPEATS * total(kernel)
 
 
 def outer_sum(main: AxisOp, structure: Structure) -> Var | None:
@@ -60,11 +79,13 @@ def mostly_stores(kernel: Kernel) -> bool:
 
 
 def own_axes(kernel: Kernel, dot: Dot) -> tuple[Var, Var]:
-    """The axis of each side that its tile runs along."""
+    """The axis of each side that its tile runs along. One that is reduced later would otherwise take a loop."""
+    reduced = {node.axis for node in kernel.axis_ops if node.axis.size >= LEAST_REDUCED_RUN}
     left, right = (
         [a for a in kernel.axes if a in x.axes and a not in y.axes] for x, y in (dot.inputs, dot.inputs[::-1])
     )
-    return max(left, key=lambda axis: axis.size), max(right, key=lambda axis: axis.size)
+    rows, columns = (max(axes, key=lambda axis: (axis in reduced, axis.size)) for axes in (left, right))
+    return rows, columns
 
 
 def separable_axes(kernel: Kernel) -> list[Var]:

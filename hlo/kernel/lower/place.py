@@ -13,6 +13,7 @@ from functools import partial
 
 from hlo.indexing import ZERO, Expr, Index, delinearize, linearize
 from hlo.ir import Instruction
+from hlo.kernel.analysis.structure import LEAST_REDUCED_RUN
 from hlo.kernel.ir import Refusal, axes_of
 from hlo.kernel.lower import ordered, products, reductions, updates, views
 from hlo.kernel.lower.region import Lowering, Region
@@ -20,6 +21,7 @@ from hlo.ops import ELEMENTWISE
 
 Homes = Iterator[tuple[Instruction, Index]]
 _HEROES_TRIED = 3
+_SHALLOW = 512  # terms; a deeper product takes longer to compute than to store and read back
 
 
 def dims_of(instruction: Instruction) -> tuple[int, ...]:
@@ -133,6 +135,10 @@ def place(region: Region) -> Lowering:
             lowering = Lowering(region)
             if _spread(lowering, seed(lowering, hero)):
                 return lowering
+            if cuts := _cuts_for_a_reduction(lowering, hero):
+                lowering = Lowering(region, cuts=cuts)
+                if _spread(lowering, seed(lowering, hero)):
+                    return lowering
     # With no hero the largest root is walked in memory order. Where a hero is read only through slices, such as the
     # gates of an LSTM, the root's rows and columns serve as the hero's.
     lowering = Lowering(region)
@@ -144,6 +150,23 @@ def place(region: Region) -> Lowering:
     if _spread(lowering, iter([(written(root), index)])):
         return lowering
     raise Refusal("its results do not fit one iteration space")
+
+
+def _cuts_for_a_reduction(lowering: Lowering, hero: Instruction) -> dict[int, int]:
+    """Where to cut a dot's rows or columns so that runs of them can be reduced, as in pooling over each item's tokens.
+
+    A tile then follows one run, which suits the matrix units less. That pays if a shallow product is never stored.
+    """
+    if hero.opcode != "dot" or math.prod(products.contracted_dims(hero)) > _SHALLOW:
+        return {}
+    if any(written(root).shape.size >= hero.shape.size for root in lowering.region.roots):
+        return {}
+    runs = (run for inner in lowering.partly_reduced for expr in inner for run in expr.divisions() if run.remainder)
+    for run in (run for run in runs if run.divisor >= LEAST_REDUCED_RUN):
+        for number, axis in enumerate(lowering.axes):
+            if run.base.atom == axis and axis.size % run.divisor == 0:
+                return {number: run.divisor}
+    return {}
 
 
 def _fed_by_dots(region: Region) -> set[Instruction]:
@@ -239,6 +262,7 @@ def _to_user(lowering: Lowering, user: Instruction, operand: Instruction, index:
 def _record_inner(lowering: Lowering, op: Instruction, kept: Index, inner: Index) -> bool:
     """An op can reduce along axes of its operand's home only if it keeps no part of them."""
     if not axes_of(kept).isdisjoint(axes_of(inner)):
+        lowering.partly_reduced.append(inner)
         return False
     lowering.inner[op] = inner
     lowering.bound += [axis for axis in reductions.axes_along(lowering, inner) if axis not in lowering.bound]

@@ -49,10 +49,14 @@ class Lowering:
     bound: list[Var] = field(default_factory=list)  # the axes that something has been reduced along
     homes: dict[Instruction, Index] = field(default_factory=dict)  # indices that reach each element exactly once
     inner: dict[Instruction, Index] = field(default_factory=dict)  # at its home, what an op reduces over
+    partly_reduced: list[Index] = field(default_factory=list)  # inner indices that take only a part of some axis
+    cuts: dict[int, int] = field(default_factory=dict)  # by the number of an axis to be made as two, its minor size
 
     def new_axis(self, size: int, *, bound: bool = False) -> Expr:
         if size == 1:
             return ZERO
+        if minor := self.cuts.pop(len(self.axes), 0):
+            return self.new_axis(size // minor, bound=bound) * minor + self.new_axis(minor, bound=bound)
         self.axes.append(indexing.axis(f"x{len(self.axes)}", size))
         if bound:
             self.bound.append(self.axes[-1])
