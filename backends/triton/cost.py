@@ -46,6 +46,8 @@ _RUN = 4096  # elements; the least of its longest reduction that a split gives a
 _OVERLAP = 4  # windows that read one element, from which sharing their loads matters
 _DOT_TILE = 128
 _VALUES_PER_THREAD = 32  # a value that lacks a parallel axis is computed again for about this many results
+_LARGE_VALUE = 1 << 18  # elements; a smaller one is mostly a vector, which the schedules for thin products share
+_JAMMED = 4  # results to a position, such as a point's coordinates, which share a value whatever the tile
 _DIVISION_OPS = 3
 _CACHED_LOAD_OPS = 3  # for an element that is read again, at an address that a tile cannot tell is the same
 # How much slower the matrix units run when an operand passes through registers on the left, and on the right.
@@ -92,9 +94,10 @@ def seconds(kernel: Kernel, target: GpuTarget) -> float:
             columns = _RUN  # and goes through all the rows
         return spread_over(max(points(axes) / columns, 1)) + _reread_bytes(kernel, axes) / target.unit_bytes_per_second
 
-    # A schedule splits only the largest reduction, and gives a CTA at least a tile of that.
+    # A schedule splits only the largest reduction, and gives a CTA at least a tile of that. It splits no sort.
     axes = [axis for axis in (outer_sum(main, structure), main.axis) if axis and axis in structure.splittable]
-    splittable = takewhile(lambda axis: not mostly_stores(kernel) and shares_out_all(kernel, axis), axes)
+    may_split = not mostly_stores(kernel) and not any(isinstance(node, Sort) for node in kernel.axis_ops)
+    splittable = takewhile(lambda axis: may_split and shares_out_all(kernel, axis), axes)
     split = [2 * target.launch_seconds + shared_out({*structure.parallel, axis}) for axis in splittable]
     return min([target.launch_seconds + shared_out({*structure.parallel}), *split])
 
@@ -155,20 +158,28 @@ def _ops(kernel: Kernel, structure: Structure, tile: int) -> float:
     total, divisions = 0.0, set()
     has_dot = bool(kernel.dots)
     summed = set() if has_dot else {node.axis for node in kernel.axis_ops}
+    beside_sums = min(tile, _rows_beside_sums(kernel, structure)) if summed else tile
     for node in kernel.nodes:
+        size = work(node) if isinstance(node, AxisOp) else points(node.axes)
+        rows = beside_sums if size > _LARGE_VALUE else tile
         if isinstance(node, Compute):
             each = OPS[node.opcode].flops
             each = min(each, 4) if node.attribute("approximate") else each
-            total += each * points(node.axes) * _repeats(node, structure, tile)
+            total += each * size * _repeats(node, structure, rows)
         elif isinstance(node, AxisOp) and not isinstance(node, Dot):
             # A repeated reduction reads its operands again too.
-            repeats = _repeats(node, structure, tile)
-            total += work(node) * (repeats * 16 - 15) * _passes(node)
+            total += size * (_repeats(node, structure, rows) * 16 - 15) * _passes(node)
         elif isinstance(node, (Load, Store)):
             divisions.update(node.address.divisions())
             if not summed.isdisjoint(node.axes) and points(node.axes) > 2 * node.buffer.size:
                 total += _CACHED_LOAD_OPS * points(node.axes)
     return total + sum(points(division.variables) for division in divisions) * _DIVISION_OPS / 4
+
+
+def _rows_beside_sums(kernel: Kernel, structure: Structure) -> int:
+    """How many results a tile has room for, once it has taken all that it can of the largest reduction."""
+    main = max(kernel.axis_ops, key=work)
+    return max(_RUN // points({main.axis, *main.axes}.difference(structure.parallel)), _JAMMED)
 
 
 def _repeats(node: Node, structure: Structure, tile: int) -> int:

@@ -89,7 +89,7 @@ def test_rows_that_would_be_mostly_padding_are_offered_in_several_trips():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_sums_of_rows_in_several_trips(monkeypatch, backend):
-    monkeypatch.setattr(plain, "_choices", lambda *_: [plain._Choice(tile=1024, per_thread=8, is_snug=True)])
+    monkeypatch.setattr(plain, "_choices", lambda *_: [plain._Choice(tile=1024, per_thread=8, snug=1024)])
     monkeypatch.setattr(ranking, "FAMILIES", [plain.offers])
     x = whole_numbers(1201, 150)
     executable = compile_module(hlo.parse(trace_to_hlo(lambda x: (x * x).sum(1), x)), backend)

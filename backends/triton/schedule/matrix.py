@@ -24,6 +24,7 @@ from hlo.backends.triton.schedule.plan import (
     Tiler,
     ceil_power,
     floor_power,
+    instructions,
     is_costly,
 )
 from hlo.backends.triton.schedule.repacking import after_copies, repack
@@ -77,6 +78,7 @@ _ACCUMULATOR_BYTES_PER_WARP = 16384  # half of its registers
 _SPARE_BYTES_PER_WARP = 8192  # of registers, beside the accumulators
 _ELEMENTS_PER_WARP = 512  # of a tile that is no product's
 _MOST_COSTLY_OPS = 128  # in one thread's epilogue; several times that takes minutes to compile
+_UNROLLED_SIDE_LOOP = 16  # trips, whose loads the toolchain starts together
 _MOST_REPACKED = 4
 _PANELS_IN_CACHE = 6  # one group's A operands take at most this part of the L2 cache
 _MOST_STAGES = 5
@@ -118,6 +120,12 @@ def rough_seconds(kernel: Kernel, target: GpuTarget, enough: float) -> float | N
             if (least := min(least, option.seconds)) <= enough:
                 return least
     return least if math.isfinite(least) else None
+
+
+def side_work(kernel: Kernel) -> list[Node]:
+    """The nodes that run far along axes that no product has, as when an operand is pooled first."""
+    own = {axis for dot in kernel.dots for axis in (dot.axis, *dot.axes)}
+    return [node for node in kernel.nodes if points(node.axes - own) > _UNROLLED_SIDE_LOOP]
 
 
 def _applies(kernel: Kernel) -> bool:
@@ -192,6 +200,8 @@ class _Product:
         self.is_ragged = all(unmasked(side) is not side for side in self.main.inputs)
         self.shares = points(self.main.axes - {self.rows, self.columns}) if self.is_ragged else 1
         feeding = reachable(self.sides)
+        self.side_work = side_work(kernel)
+        self.side_ops = sum(instructions(node) * points(node.axes) for node in self.side_work)
         self.loads = [node for node in feeding if isinstance(node, Load) and self.depth in node.axes]
         after = [node for node in kernel.nodes if {self.rows, self.columns} <= node.axes]
         self.epilogue_ops = sum(min(OPS[node.opcode].flops, 8) for node in after if isinstance(node, Compute))
@@ -364,6 +374,12 @@ class _Product:
             self.loading[blocks] = loaded, self.memory_seconds * waste[max(waste, key=traffic)] if waste else 0
         return self.loading[blocks]
 
+    def _side_trips(self, schedule: Schedule, runs: int) -> int:
+        """Each of them waits for its loads, as only the products' own loop is pipelined."""
+        trips = {axis: schedule.count(axis) for axis in self.structure.sequential if axis != self.spread}
+        trips[self.depth] = self._trips(schedule, runs)
+        return max((math.prod(trips.get(axis, 1) for axis in x.axes) for x in self.side_work), default=0)
+
     def _seconds(self, schedule: Schedule, runs: int, together: int) -> float:
         target, tile = self.target, schedule.block(self.rows) * schedule.block(self.columns)
         flops = sum(
@@ -383,11 +399,13 @@ class _Product:
         finish = tile * (ops * target.units / target.ops_per_second + moved / target.unit_bytes_per_second)
         finish *= 1.3 if schedule.num_warps * together < 8 else 1
         idle = finish if schedule.persistent else (finish + 2 * target.load_seconds) / together**0.5
+        idle += self._side_trips(schedule, runs) * target.load_seconds / together
         waves = math.ceil(self._tiles(schedule) * runs / target.units)
         seconds = math.hypot(waves * (self._trips(schedule, runs) * trip + idle), memory / 2)
         partials = (4 * runs + self._epilogue_bytes(1)) * sum(points(dot.axes) for dot in self.dots)
         combine = 0.5 * target.launch_seconds + 1.5 * partials / target.bytes_per_second if runs > 1 else 0
-        return max(seconds, memory) + combine + seconds / 100
+        side = self.side_ops / target.ops_per_second * max(target.units / (self._tiles(schedule) * runs), 1)
+        return max(seconds, memory, side) + combine + seconds / 100
 
 
 def _elements(node: Node, schedule: Schedule) -> int:

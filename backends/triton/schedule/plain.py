@@ -30,6 +30,7 @@ from hlo.kernel.analysis.liveness import held_at_axis_ops
 from hlo.kernel.analysis.structure import (
     Structure,
     analyse,
+    crowds_ctas,
     downstream,
     is_simple_along,
     mostly_stores,
@@ -57,10 +58,14 @@ _LONG_ROW = 512  # elements; a tile takes several shorter rows anyway
 _ROW_FOR_ONE_THREAD = 8
 _FEW_RESULTS = 1 << 16  # with a thread for each, about enough to hide the latency of its loads
 _MUCH_ARITHMETIC = 16  # instructions of library functions, for each term
+_LEAST_TRIPS = 4
 _PADDED = 1.25  # lanes for each element of a row, from which idle ones slow a kernel with much arithmetic
 _L1_BYTES = 1 << 18
 _CACHED_BYTES = 1 << 21  # partial sums this small are in the L2 cache, where only latency counts
 _WORTH_SPLITTING = 1 << 14  # elements for one CTA, past which a second launch costs less than the wait
+_PLAIN_TERM = 16  # instructions; a term that takes more counts as several elements towards that
+_SHORTEST_RUN = 8  # of a split, so that what is left to combine shrinks
+_SLOW_COMBINING = 4  # launches
 _WORTH_A_LAUNCH_A_PASS = 1 << 15  # elements for one CTA, if part of the machine stands idle
 _WORTH_TUNING = 1 << 25  # bytes or terms; the tile of a smaller kernel matters less than the time to compile another
 
@@ -98,7 +103,9 @@ def _cuts(kernel: Kernel) -> Iterator[tuple[Var, Kernel]]:
     for axis in (axis for axis in reversed(kernel.axes) if axis in main.axes | {main.axis}):
         if is_simple_along(kernel, axis):
             for width in (width for width in sorted(_widths(kernel, axis)) if axis.size % width == 0):
-                yield axis, cut(kernel, axis, [axis.size // width, width])[0]
+                form = cut(kernel, axis, [axis.size // width, width])[0]
+                if not crowds_ctas(form, kernel):
+                    yield axis, form
 
 
 def _widths(kernel: Kernel, axis: Var) -> set[int]:
@@ -125,6 +132,10 @@ def _costly_work(kernel: Kernel) -> float:
     return sum(instructions(node) * points(node.axes) for node in kernel.nodes if is_costly(node))
 
 
+def _work_along(kernel: Kernel, axis: Var) -> float:
+    return sum(instructions(node) * points(node.axes) for node in kernel.nodes if axis in node.axes)
+
+
 def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[Plan]:
     structure = analyse(kernel)
     if not packed and any(isinstance(node, Sort) for node in kernel.axis_ops):
@@ -134,8 +145,8 @@ def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[
         yield Plan((pointwise.stage(kernel, target, structure.parallel),))
     first, *others = _choices(kernel, structure)
     plan = _reduction(kernel, structure, target, first, packed=packed)
-    if not packed and _has_few_long_passes(kernel, structure, plan.stages[0].schedule, target):
-        apart = _pass_by_pass(kernel, max(kernel.axis_ops, key=work).axis, target)
+    if not packed and (axis := _axis_of_long_passes(kernel, structure, plan.stages[0].schedule, target)):
+        apart = _pass_by_pass(kernel, axis, target)
         yield from (apart, plan) if 2 * plan.stages[0].schedule.ctas <= target.units else (plan, apart)
     else:
         yield plan
@@ -147,20 +158,32 @@ def _reductions(kernel: Kernel, target: GpuTarget, *, packed: bool) -> Iterator[
         yield from (_reduction(kernel, structure, target, choice, packed=packed) for choice in others)
 
 
-def _has_few_long_passes(kernel: Kernel, structure: Structure, schedule: Schedule, target: GpuTarget) -> bool:
-    """Whether a few CTAs each go along one long axis several times, as for a batch norm with its channels minor."""
+def _axis_of_long_passes(kernel: Kernel, structure: Structure, schedule: Schedule, target: GpuTarget) -> Var | None:
+    """One that a few CTAs each go along several times: as for a batch norm with its channels minor, or for long sums
+    that are reduced further, along short axes."""
     main = max(kernel.axis_ops, key=work)
-    if not _has_passes(kernel, main.axis) or structure.resident or schedule.ctas >= target.units:
-        return False
-    is_plain = all(isinstance(node, Reduce) and len(node.operands) == 1 for node in kernel.axis_ops)
-    return is_plain and work(main) > _WORTH_A_LAUNCH_A_PASS * schedule.ctas and not _has_extremum_of_sums(kernel)
+    if structure.resident or schedule.ctas >= target.units or work(main) <= _WORTH_A_LAUNCH_A_PASS * schedule.ctas:
+        return None
+    outer = (axis for axis in structure.sequential if axis in main.axes and axis.size > main.axis.size)
+    axis = next((axis for axis in (main.axis, *outer) if _has_passes(kernel, axis)), None)
+    is_reduced = any(isinstance(node, Reduce) and node.axis in main.axes for node in downstream(kernel, [main]))
+    axis = axis or (main.axis if is_reduced and main.axis.size >= 32 else None)
+    return axis if axis and _has_plain_reductions(kernel) and not _has_extremum_of_sums(kernel, axis) else None
 
 
-def _has_extremum_of_sums(kernel: Kernel) -> bool:
-    """A later launch would add those sums up again, perhaps in another order, and none might equal the extremum."""
+def _has_plain_reductions(kernel: Kernel) -> bool:
+    return all(isinstance(node, Reduce) and len(node.operands) == 1 for node in kernel.axis_ops)
+
+
+def _has_extremum_of_sums(kernel: Kernel, stored: Var) -> bool:
+    """A later launch would add those sums up again, perhaps in another order, and none might equal the extremum.
+
+    The sums along `stored` go from launch to launch through memory.
+    """
     reductions = [node for node in kernel.axis_ops if isinstance(node, Reduce)]
     extrema = (node for node in reductions if node.combiner in ("maximum", "minimum"))
-    sums = {node for node in reductions if node.combiner in ("add", "multiply") and node.dtype.is_float}
+    repeated = (node for node in reductions if node.axis != stored)
+    sums = {node for node in repeated if node.combiner in ("add", "multiply") and node.dtype.is_float}
     return any(node.axis in x.axes for node in extrema for x in sums.intersection(reachable([node])))
 
 
@@ -188,11 +211,21 @@ def split_plan(kernel: Kernel, axis: Var, length: int, schedule: Schedule, targe
     partial, combine, scratch = split(kernel, axis, length)
     assert partial.split
     first = Stage(partial, replace(schedule, grid=(partial.split.part, *schedule.grid)))
-    # The runs are few enough to add at once. An axis that is summed after them may still need sharing out.
-    structure, is_large = analyse(combine), sum(map(traffic, combine.accesses)) > 16 * _WORTH_SPLITTING
-    splittable = tuple(a for a in structure.splittable if is_large and a in kernel.axes)
-    rest = _reduction(combine, replace(structure, splittable=splittable), target, _Choice(), packed=False)
+    rest = _combining(combine, partial.split.part, target)
     return Plan((first, *rest.stages), max(scratch, rest.scratch_bytes))
+
+
+def _combining(kernel: Kernel, part: Var, target: GpuTarget) -> Plan:
+    """The runs of a split are added at once, unless that leaves a few CTAs with too much to move."""
+    structure, moved = analyse(kernel), sum(map(traffic, kernel.accesses))
+    later = tuple(axis for axis in structure.splittable if axis != part and moved > 16 * _WORTH_SPLITTING)
+    plan = _reduction(kernel, replace(structure, splittable=later), target, _Choice(), packed=False)
+    seconds = moved / (plan.stages[0].schedule.ctas * target.unit_bytes_per_second)
+    if seconds < _SLOW_COMBINING * target.launch_seconds or part not in structure.splittable:
+        return plan
+    if mostly_stores(kernel):
+        return _pass_by_pass(kernel, part, target) if _has_plain_reductions(kernel) else plan
+    return _reduction(kernel, replace(structure, splittable=(part,)), target, _Choice(), packed=False)
 
 
 class _Choice(NamedTuple):
@@ -202,7 +235,7 @@ class _Choice(NamedTuple):
     least_warps: int = 4
     warps_per_unit: int = 32  # how many a split aims to keep on each multiprocessor
     least_rows: int = 1  # that a CTA takes together
-    is_snug: bool = False  # whether a row takes several trips, so that few lanes are past its end
+    snug: int = 0  # if set, a row takes trips of at most this many elements, so that few lanes are past its end
 
 
 def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
@@ -233,7 +266,9 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     is_bound_by_arithmetic = _costly_work(kernel) >= _MUCH_ARITHMETIC * work(main)
     is_padded = _PADDED * main.axis.size < ceil_power(main.axis.size) <= _SMALL_TILE
     if is_padded and main.axis in structure.splittable and (_costly_work(kernel) or not pointwise.is_light(kernel)):
-        usual.insert(0 if is_bound_by_arithmetic else 1, _Choice(tile=_SMALL_TILE, per_thread=8, is_snug=True))
+        usual.insert(0 if is_bound_by_arithmetic else 1, _Choice(tile=_SMALL_TILE, per_thread=8, snug=_SMALL_TILE))
+    if is_bound_by_arithmetic and main.axis in structure.splittable and _suits_a_warp_for_many_rows(kernel, main):
+        usual.insert(0, _Choice(tile=2 * _SMALL_TILE, snug=32))
     if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
@@ -243,6 +278,17 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
         return [small, small._replace(tile=512), small._replace(per_thread=8)]
     usual.insert(0 if is_crowded else 1 if is_bound_by_arithmetic else len(usual), small)
     return usual
+
+
+def _suits_a_warp_for_many_rows(kernel: Kernel, main: AxisOp) -> bool:
+    """Whether rows are many and share their loads. The more rows a thread has, the less each pays for those loads and
+    for what is computed from them alone. And a row that stays in one warp is added up without a barrier."""
+    along = [access for access in kernel.accesses if main.axis in access.axes]
+    return (
+        points(main.axes) >= _FEW_RESULTS
+        and main.axis.size >= _LEAST_TRIPS * 32
+        and all(_LEAST_SHARING * points(access.axes) <= work(main) for access in along)
+    )
 
 
 def _shared_by_rows(kernel: Kernel, main: AxisOp, is_shared: Callable[[Load | Store], bool]) -> int:
@@ -270,13 +316,14 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         tiler.fix(axis, ceil_power(axis.size))
     for axis in spread[-1:] if choice.least_rows > 1 else ():
         tiler.fill(axis, choice.least_rows)
-    if choice.is_snug:
-        tiler.fill(main.axis, pointwise.snug_block(main.axis.size, choice.tile, least=8))
+    if choice.snug:
+        tiler.fill(main.axis, pointwise.snug_block(main.axis.size, min(choice.snug, choice.tile), least=8))
     for axis in fast[:2]:
         if axis in spread:
             width = max(256 // large_accesses(kernel)[0].dtype.itemsize, tiler.room(axis) // 2)
             least = 16 if traffic(large_accesses(kernel)[0]) > _CACHED_BYTES else 4  # whole memory transactions
-            tiler.fill(axis, width if can_split else min(width, max(points(spread) / target.units, least)))
+            will_split = can_split and all(other.size <= main.axis.size for other in structure.sequential)
+            tiler.fill(axis, width if will_split else min(width, max(points(spread) / target.units, least)))
         elif len(fast) > 1 and fast[1] in spread and points(spread) > target.units:
             tiler.fill(axis, 128)
         elif axis.size <= _LONGEST_RESIDENT_ROW and axis not in structure.splittable and tiler.tile(axis) == 1:
@@ -284,7 +331,7 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
     for axis in (main.axis, *structure.sequential):
         if axis != outer:
             tiler.fill(axis)
-    tiler.budget = choice.tile if choice.is_snug else choice.tile // 2
+    tiler.budget = choice.tile if choice.snug else choice.tile // 2
     for axis in reversed(spread):
         left = points(spread) / math.prod(tiler.chosen.get(other, 1) for other in spread)
         tiler.fill(axis, left / (2 * target.units))
@@ -302,9 +349,9 @@ def _reduction(kernel: Kernel, structure: Structure, target: GpuTarget, choice: 
         runs = wanted if has_wide_partials else _MOST_CTAS // schedule.ctas
         trips = -(-schedule.count(outer) // max(runs, 1))
         return split_plan(kernel, outer, trips * schedule.block(outer), schedule, target)
-    each = work(main) // schedule.ctas
+    each = max(work(main), _work_along(kernel, main.axis) / _PLAIN_TERM) // schedule.ctas
     if can_split and wanted * warps >= 32 and each > _WORTH_SPLITTING:
-        trips = -(-schedule.count(main.axis) // wanted)
+        trips = max(-(-schedule.count(main.axis) // wanted), _SHORTEST_RUN // schedule.block(main.axis))
         return split_plan(kernel, main.axis, trips * schedule.block(main.axis), schedule, target)
     return Plan((Stage(kernel, schedule),))
 

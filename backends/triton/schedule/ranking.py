@@ -18,7 +18,7 @@ from hlo.backends.triton.schedule.repacking import after_copies, repack_tables
 from hlo.backends.triton.targets import GpuTarget, as_gpu
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, is_direct_load
-from hlo.kernel.analysis.structure import own_axes, work
+from hlo.kernel.analysis.structure import crowds_ctas, own_axes, work
 from hlo.kernel.ir import Kernel, Load, Node, Refusal
 from hlo.kernel.transform.jamming import has_gaps, jammed, jammed_window, short_axes, without_axis
 from hlo.kernel.transform.renumbering import in_memory_order
@@ -64,7 +64,8 @@ def kernel_seconds(kernel: Kernel, target: Target) -> float:
     gpu = as_gpu(target)
     seconds = cost.seconds(kernel, gpu)
     is_bare = len(kernel.axis_ops) == 1 and all(isinstance(side, Load) for dot in kernel.dots for side in dot.inputs)
-    if not kernel.dots or is_bare or seconds < _WORTH_ASKING * gpu.launch_seconds:
+    is_short = seconds < _WORTH_ASKING * gpu.launch_seconds and not matrix.side_work(kernel)
+    if not kernel.dots or is_bare or is_short:
         return seconds
     is_tiny = all(min(axis.size for axis in own_axes(kernel, dot)) <= _TINY_SIDE for dot in kernel.dots)
     if is_tiny and (sums := _as_sums(kernel, gpu)):
@@ -126,12 +127,14 @@ def _with_starts(offer: Offer, target: GpuTarget) -> Offer:
 def _forms(kernel: Kernel, strict: bool) -> tuple[Kernel, ...]:
     """The kernel as it is, and jammed or else with a short axis written out if that may pay, the likelier first."""
     wider = kernel if kernel.dots else jammed(jammed_window(kernel, contract=not strict))
-    if wider is not kernel:
+    if wider is not kernel and not crowds_ctas(wider, kernel):
         return (kernel, wider) if pointwise.is_light(kernel) and has_gaps(wider) else (wider, kernel)
     axes = short_axes(kernel)
     if not axes or max(map(work, kernel.axis_ops)) < _WORTH_WRITING_OUT:
         return (kernel,)
     written = without_axis(kernel, axes[0], contract=not strict)
+    if crowds_ctas(written, kernel):
+        return (kernel,)
     return (written, kernel) if _takes_lanes_in_vain(kernel, axes[0]) else (kernel, written)
 
 

@@ -97,7 +97,8 @@ def first_pass(kernel: Kernel, axis: Var) -> tuple[Kernel, Kernel]:
 def split(kernel: Kernel, axis: Var, length: int) -> tuple[Kernel, Kernel, int]:
     """A kernel that reduces runs of `length` along a splittable axis into scratch, one that combines those partial
     results and does the rest, and the bytes of scratch."""
-    name = "part" + "_again" * sum(other.text.startswith("part") for other in kernel.axes)
+    earlier = max((other.text for other in kernel.axes if other.text.startswith("part")), key=len, default=None)
+    name = f"{earlier}_again" if earlier else "part"
     graph, part = Graph(), Var(name, 0, -(-axis.size // length) - 1)
     along = [axis_op for axis_op in kernel.axis_ops if axis_op.axis == axis]
     later = downstream(kernel, along)
