@@ -21,11 +21,11 @@ from hlo.passes.options import Options
 from hlo.passes.simplify.dead_code import discard
 from hlo.passes.target import Target
 
+IN_BETWEEN = "another kernel must run between the two"
 MAX_MEMBERS = 1000  # bounds the time that one kernel takes to compile
 _CHEAP_TABLE_OPS = 24  # a mask or table that is computed from iotas in this many ops is never stored
 _FREE_CHAIN = 64  # bounds how often a long chain of views is copied
 _SEARCH_STEPS = 60  # a merge whose cycle check takes more is refused, which keeps the pass linear
-_IN_BETWEEN = "another kernel must run between the two"
 _READS_EACH_ONCE = ELEMENTWISE | ONE_TO_ONE | {"slice", "dynamic-slice", "reduce"}
 _ABSORBED = ELEMENTWISE | STATIC_VIEWS | {"pad", "concatenate", "gather", "dynamic-slice"}
 
@@ -153,14 +153,29 @@ class Groups:
                 group = pending.pop()
                 for other in neighbours(group):
                     if other is end and group is not start:
-                        raise Refusal(_IN_BETWEEN)
+                        raise Refusal(IN_BETWEEN)
                     if first.position < other.position < last.position and other not in found:
                         found[other] = None
                         pending.append(other)
             if not pending:
                 moved = sorted(found, key=lambda group: group.position)
                 return Reordering(end.position, *((moved, []) if end is first else ([], moved)))
-        raise Refusal(_IN_BETWEEN)
+        raise Refusal(IN_BETWEEN)
+
+    def paths(self, first: Group, last: Group) -> tuple[list[Group], Reordering]:
+        """The groups that need `first` and that `last` needs, in order, and how all of them can stand together."""
+        found: dict[Group, None] = {}
+        pending = [last]
+        while pending:
+            new = [other for other in self.producers(pending.pop()) if first.position < other.position]
+            pending += (other for other in new if other not in found)
+            found |= dict.fromkeys(new)
+            if len(found) > _SEARCH_STEPS:
+                raise Refusal(IN_BETWEEN)
+        between, before = [first], list[Group]()
+        for group in sorted(found, key=lambda group: group.position):
+            (between if any(other in between for other in self.producers(group)) else before).append(group)
+        return between[1:], Reordering(first.position, before, [])
 
     def move_after(self, groups: Iterable[Group], position: Position) -> None:
         self._moves += 1

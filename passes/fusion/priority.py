@@ -15,7 +15,7 @@ from hlo.passes.context import Context
 from hlo.passes.fusion import reasons
 from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches
 from hlo.passes.fusion.estimator import Estimator
-from hlo.passes.fusion.groups import MAX_MEMBERS, Group, Groups, Reordering
+from hlo.passes.fusion.groups import IN_BETWEEN, MAX_MEMBERS, Group, Groups, Reordering
 from hlo.passes.fusion.outline import outline, scheduled_computations, targets_of
 from hlo.passes.fusion.ties import reads_at_several_indices
 from hlo.passes.options import Options
@@ -31,8 +31,11 @@ _LARGE_WEIGHTS = 1 << 20  # bytes
 _SMALL_PRODUCT = 1 << 12  # elements; products of operands this small may share a kernel whatever their shapes
 _SLIGHT_LAUNCHES, _SLIGHT_SECONDS = 2, 4e-6  # a gain below either is within the error of the cost model
 _TIE = 1.02  # gains within this factor count as equal
+_AFTER_ITS_PRODUCER = 0.9  # of a move's gain, for its place in the queue
 _STALE = 1.5  # a slight move whose groups have grown by this factor goes back into the queue
 _MOST_REFUSALS = 3
+_MOST_BETWEEN = 3  # groups on the way from one of a pair to the other, which join their merge
+_BRIDGED = 5  # times as long as those take, the merge must promise to save
 _COPIED_OPS_PER_LAUNCH = 200  # as long to compile as a few kernels, and as long to run in one thread as a launch
 
 
@@ -104,7 +107,7 @@ class _Queue:
                 self._offer(move, hoped)
             elif weighed := self._weigh(move, involved, hoped):
                 plan, gain = weighed
-                if rank[0] == _WORTHY and self.heap and self.heap[0][0] < (_WORTHY, -gain * _TIE):
+                if rank[0] == _WORTHY and self.heap and self.heap[0][0] < (_WORTHY, -gain * _TIE * self._weight(move)):
                     self._offer(move, hoped)
                 elif self.estimator.options.allows("fuse", move[0].roots[0]):
                     self._apply(plan)
@@ -115,7 +118,7 @@ class _Queue:
         try:
             if self.estimator.budget.is_spent(essential=len(move) == 1 and len(involved) == 2):
                 raise Refusal(reasons.OVER_BUDGET)
-            plan = self._copy_into_consumers(*move, hoped) if len(move) == 1 else self._merge(*move)
+            plan = self._copy_into_consumers(*move, hoped) if len(move) == 1 else self._merge(move, hoped)
             gain = sum(map(self.estimator.seconds, plan.old)) - sum(map(self.estimator.seconds, plan.new))
             if gain <= 0:
                 raise Refusal(_SLOWER)
@@ -142,11 +145,18 @@ class _Queue:
         if verdict.refusals:
             rank: _Rank = _RETRIED + verdict.refusals, -gain
         elif gain > self.slight:
-            rank = _WORTHY, -gain
+            rank = _WORTHY, -gain * self._weight(move)
         else:
             rank = _SLIGHT, _size(move if len(move) == 2 else self._around(*move), move)
         self.queued.add(move)
         heapq.heappush(self.heap, (rank, next(self.counter), hoped, move))
+
+    def _weight(self, move: _Move) -> float:
+        """A group is not copied just ahead of a producer that only it reads, which would then be copied or stored."""
+        if len(move) == 2 or len(self.groups.consumers(*move)) == 1:
+            return 1
+        waiting = (group for group in self.groups.producers(*move) if (group,) in self.queued and not group.products)
+        return _AFTER_ITS_PRODUCER if any(len(self.groups.consumers(group)) == 1 for group in waiting) else 1
 
     def _around(self, producer: Group) -> _Move:
         """Its consumers and itself. An epilogue counts its product too, so as to join that before it is copied."""
@@ -220,20 +230,38 @@ class _Queue:
     def _ops(self, group: Group) -> int:
         return len(group.members) - len(self.groups.free.intersection(group.members))
 
-    def _merge(self, one: Group, other: Group) -> _Plan:
-        first, last = sorted((one, other), key=lambda group: group.position)
-        roots = [root for root in (*first.roots, *last.roots) if self.groups.is_needed_outside(root, (first, last))]
-        if any(update_of(root) and root in last.inputs for root in roots):
-            raise Refusal("it is updated in place, and must be whole before it is read")
+    def _merge(self, pair: _Move, hoped: float) -> _Plan:
+        first, last = sorted(pair, key=lambda group: group.position)
         _require_like_products(first, last)
-        reordering = self.groups.reordering(first, last)
-        return _Plan([first, last], [self._form(roots, first, last)], reordering)
+        between, reordering = self._between(first, last, hoped)
+        parts = [first, *between, last]
+        roots = [root for part in parts for root in part.roots if self.groups.is_needed_outside(root, parts)]
+        if any(update_of(root) and root in part.inputs for root in roots for part in parts[1:]):
+            raise Refusal("it is updated in place, and must be whole before it is read")
+        return _Plan(parts, [self._form(roots, *parts)], reordering)
+
+    def _between(self, first: Group, last: Group, hoped: float) -> tuple[list[Group], Reordering]:
+        """A merge that saves much takes along a few short kernels on the way, such as one that scales each row's sum.
+
+        By themselves those gain too little from joining either side.
+        """
+        try:
+            return [], self.groups.reordering(first, last)
+        except Refusal:
+            if hoped < _BRIDGED * self.target.launch_seconds:
+                raise
+        between, reordering = self.groups.paths(first, last)
+        are_plain = len(between) <= _MOST_BETWEEN and all(group.fusible and not group.products for group in between)
+        if not are_plain or _BRIDGED * sum(map(self.estimator.seconds, between)) > hoped:
+            raise Refusal(IN_BETWEEN)
+        return between, reordering
 
     def _form(self, roots: Sequence[Instruction], *parts: Group) -> Group:
         if not roots or sum(len(part.members) for part in parts) > MAX_MEMBERS:
             raise Refusal("the kernel would be too large")
-        _require_like_products(*parts)
-        group = self.groups.form(roots, parts[0].members | parts[1].members, {*parts[0].inputs, *parts[1].inputs})
+        _require_like_products(parts[0], parts[-1])
+        pool, loaded = {op for part in parts for op in part.members}, {x for part in parts for x in part.inputs}
+        group = self.groups.form(roots, pool, loaded)
         self.estimator.budget.spend_on_forming(group)
         if len(group.inputs) + len(roots) > _MAX_ARRAYS:
             raise Refusal("the kernel would have too many operands")
