@@ -57,6 +57,13 @@ class Context:
         """The seconds that the fusion's chosen kernels took on the device, if they were timed."""
         return self._results.get(kernel_key(fusion), {}).get("seconds")
 
+    def record_build_failure(self, fusion: Instruction) -> None:
+        self._results.setdefault(kernel_key(fusion), {})["failed to build"] = True
+
+    def failed_to_build(self, fusion: Instruction) -> bool:
+        """Whether the toolchain built none of the fusion's candidates."""
+        return "failed to build" in self._results.get(kernel_key(fusion), {})
+
     def refuse(self, mark: Label, op: Instruction, reason: str) -> None:
         """Record why. The mark carries the reason into dumps and stored executables, where reports read it."""
         self.refusals.append(Refused(mark, op.describe(), reason))

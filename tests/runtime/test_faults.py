@@ -5,6 +5,7 @@ CI runs this file with the oldest and the newest Triton. The results of these ke
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,9 +13,13 @@ import jax.numpy as jnp
 import pytest
 import triton
 
-from hlo.backends.compile import compile_text
+import hlo
+from bench import newcomers
+from hlo.backends.compile import compile_module, compile_text
 from hlo.backends.triton import loading
+from hlo.backends.triton.targets import H100
 from hlo.backends.triton.toolchain import build, environment, faults, hazards, repairs
+from hlo.backends.triton.tuning import choose
 from hlo.errors import InternalError
 from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.passes.options import Options
@@ -71,6 +76,14 @@ def test_each_repair_finds_its_pattern(fault):
     texts = [binary.ptx for binary in build.build(REPRODUCERS[fault.name]())]
     assert all(re.search(r"^\.version 8\.", ptx, re.MULTILINE) for ptx in texts)  # which a driver of CUDA 12 loads
     assert any(faults.signature(fault) in ptx if fault.repair else AVOIDS[fault.name](ptx) for ptx in texts)
+
+
+def test_a_program_builds_although_the_layout_pass_of_triton_3_6_fails_on_one_of_its_fusions(monkeypatch):
+    monkeypatch.setattr(choose, "start_building", lambda platform: None)
+    workload = newcomers.WORKLOADS["bundle_adjustment_blocks"](False)
+    module = hlo.parse(trace_to_hlo(workload.fn, *workload.args))
+    executable = compile_module(module, "triton", Options(replace(H100, device=0), mode="fast-compile"))
+    assert all(binary.cubin for binary in build.build(loading.kernels_of(executable.program)))
 
 
 def test_the_manual_has_the_same_table():

@@ -11,7 +11,7 @@ import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.interface import BACKENDS, backend_named
 from hlo.backends.plan import buffer_assignment
-from hlo.backends.triton import cost
+from hlo.backends.triton import cost, generate
 from hlo.backends.triton.targets import H100
 from hlo.backends.triton.tuning import choose
 from hlo.backends.triton.tuning.trial import Outcome, index_limits
@@ -104,6 +104,26 @@ def test_a_fusion_near_its_roofline_is_left_alone(device):
 def test_nothing_is_timed_where_the_cost_model_decides_alone(device, settings):
     assert most_axis_ops(compiled("reductions", **settings)) > 1
     assert not device["timed"]
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "fast-compile"}, {"numerics": "strict"}])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_fusion_that_does_not_build_is_split(device, monkeypatch, name, settings):
+    refused = set()
+
+    def candidates(fusion, options, usual=generate.candidates):
+        for code in usual(fusion, options):
+            if kinds.kind_of(fusion) is kinds.PLAIN and len(options.context.kernel(fusion).axis_ops) > 1:
+                refused.add(code)
+            yield code
+
+    monkeypatch.setattr(generate, "candidates", candidates)
+    monkeypatch.setattr(choose, "_build", lambda codes, *_, **__: set(codes) - refused)
+    monkeypatch.setattr(choose.fitting, "spill_bytes", lambda code, _: None if code in refused else 0)
+    fn, args = PROGRAMS[name]
+    executable = compiled(name, **settings)
+    assert refused and most_axis_ops(executable) == 1
+    np.testing.assert_allclose(executable(*map(np.asarray, args))[0], fn(*args), atol=0.01, rtol=0.01)
 
 
 def test_the_choice_is_cached(device):

@@ -103,7 +103,10 @@ def choose(
         for fusion, code in chosen.items():
             if code not in usable or options.context.measured(fusion) is None:
                 rivals = itertools.chain([code], candidates(fusion, options))
-                chosen[fusion] = fitting.best_fit(rivals, gpu_of(options)) or code
+                if fit := fitting.best_fit(rivals, gpu_of(options)):
+                    chosen[fusion] = fit
+                else:
+                    options.context.record_build_failure(fusion)
     return chosen
 
 

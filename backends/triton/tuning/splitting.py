@@ -1,13 +1,14 @@
-"""Races the fusions that ran far below their roofline against split forms of the same computation."""
+"""Splits fusions: those that ran far below their roofline, if that wins a race, and those that do not build."""
 
 import logging
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from hlo.backends.interface import Revision
 from hlo.backends.triton import cost
-from hlo.backends.triton.toolchain import build
+from hlo.backends.triton.targets import gpu_of
+from hlo.backends.triton.toolchain import build, fitting
 from hlo.backends.triton.tuning.choose import Candidates, choose, expected_seconds
 from hlo.ir import Instruction, Module
 from hlo.kernel.ir import Refusal
@@ -37,7 +38,7 @@ def revise(uses: Mapping[Instruction, int], candidates: Candidates, options: Opt
         for piece in (piece for form in its_forms for piece in pieces(form)):
             runs[representatives.setdefault(kernel_key(piece), piece)] += uses[fusion]
     codes = choose(runs, candidates, options, second_round=True) if runs else {}
-    winners = {}
+    winners = dict(_forms_that_build(uses, candidates, options))
     for fusion, its_forms in forms.items():
         best = _WINNING_MARGIN * expected_seconds(fusion, options)
         for form in its_forms:
@@ -49,6 +50,19 @@ def revise(uses: Mapping[Instruction, int], candidates: Candidates, options: Opt
             if seconds < best:
                 winners[fusion], best = form, seconds
     return Revision(winners, codes)
+
+
+def _forms_that_build(
+    fusions: Iterable[Instruction], candidates: Candidates, options: Options
+) -> Iterator[tuple[Instruction, Module]]:
+    """For the fusions that the toolchain failed on. Its faults mostly need a long kernel, and spare the pieces."""
+    for fusion in fusions:
+        if options.context.failed_to_build(fusion) and kinds.kind_of(fusion) is kinds.PLAIN:
+            for form in split_forms(fusion, options):
+                if all(fitting.best_fit(candidates(piece, options), gpu_of(options)) for piece in pieces(form)):
+                    _log.info("no kernel for %s builds, so it is split into %d", fusion.name, len(pieces(form)))
+                    yield fusion, form
+                    break
 
 
 def _slow(uses: Mapping[Instruction, int], options: Options) -> list[Instruction]:
