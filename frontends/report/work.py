@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hlo.ir import Computation, Instruction
+from hlo.kernel.lower.ordered import as_cumulative
 from hlo.ops import ELEMENTWISE, OPS
 from hlo.passes.loops.trip_count import trip_count
 from hlo.passes.target import Target
@@ -48,8 +49,11 @@ def arithmetic_of(fusion: Instruction, target: Target, late: Sequence[int] = ())
         return Arithmetic(count, count / target.ops_per_second), Arithmetic(0, 0.0)
     epilogue = _epilogue(_body(fusion), late)
     flops, seconds = [0, 0], [0.0, 0.0]
+    wanted = _elements_wanted(_body(fusion))
     for instruction, repeats in members(fusion):
         count = repeats * flops_of(instruction)
+        if instruction in wanted:
+            count = _part_of(count, instruction, wanted[instruction])
         flops[instruction in epilogue] += count
         seconds[instruction in epilogue] += count / _rate(instruction, target)
     return Arithmetic(flops[0], seconds[0]), Arithmetic(flops[1], seconds[1])
@@ -118,7 +122,9 @@ def flops_of(instruction: Instruction) -> int:
     if opcode == "reduce":
         return operands[0].shape.size
     if opcode == "reduce-window":
-        return size * math.prod(dim.size for dim in attributes.get("window", ()))
+        window = attributes.get("window", ())
+        holes = math.prod(dim.base_dilation for dim in window)
+        return size if as_cumulative(instruction) else size * math.prod(dim.size for dim in window) // holes
     if opcode == "scatter":
         return operands[-1].shape.size
     return size if opcode in ELEMENTWISE and opcode != "convert" and OPS[opcode].flops else 0
@@ -132,26 +138,41 @@ def _rate(instruction: Instruction, target: Target) -> float:
 
 
 def bytes_read(fusion: Instruction) -> list[int]:
-    """For each operand. A slice or a gather reads only what it takes, and an update does not read its target."""
+    """For each operand. A slice or a gather reads only what it takes, and an update in place skips its target."""
     if is_routine(fusion):
         return [operand.shape.nbytes for operand in fusion.operands]
-    body = _body(fusion)
-    wanted: Counter[Instruction] = Counter()  # elements
+    wanted = _elements_wanted(_body(fusion))
+    return [min(wanted[p] * p.dtype.itemsize, p.shape.nbytes) for p in _body(fusion).parameters]
+
+
+def _part_of(total: int, op: Instruction, wanted: int) -> int:
+    """What is left of a count over the whole op when only some of its elements are computed."""
+    return total if op.shape.is_tuple or wanted >= op.shape.size else -(-total * wanted // op.shape.size)
+
+
+def _elements_wanted(body: Computation) -> Counter[Instruction]:
+    """How many elements of each op its users read, with repeats."""
+    wanted: Counter[Instruction] = Counter()
+    stored = {body.root}  # as in `bytes_written`
     for instruction in reversed(body.post_order()):
+        if instruction in stored and instruction.opcode in ("tuple", "bitcast", "reshape", "dynamic-update-slice"):
+            stored.update(instruction.operands if instruction.opcode == "tuple" else instruction.operands[:1])
         is_result = instruction is body.root or instruction.shape.is_tuple
         own = math.inf if is_result else min(wanted[instruction], instruction.shape.size)
         reads = [operand.shape.size for operand in instruction.operands]
         if instruction.opcode in _READS_NO_MORE_THAN_IT_GIVES:
             reads = [int(min(own, instruction.shape.size, size)) for size in reads]
+        elif instruction.opcode == "reduce" and not is_result:
+            reads = [_part_of(size, instruction, wanted[instruction]) for size in reads]
         elif instruction.opcode == "dynamic-update-slice":
-            reads[0] = 0
+            reads[0] = 0 if instruction in stored else int(own)
         elif instruction.opcode == "scatter":
             reads[: len(reads) // 2] = reads[len(reads) // 2 + 1 :]
         elif instruction.opcode == "fusion":
             reads = [n // max(o.dtype.itemsize, 1) for n, o in zip(bytes_read(instruction), instruction.operands)]
         for operand, count in zip(instruction.operands, reads):
             wanted[operand] += count
-    return [min(wanted[p] * p.dtype.itemsize, p.shape.nbytes) for p in body.parameters]
+    return wanted
 
 
 def bytes_written(instruction: Instruction) -> list[int]:

@@ -93,6 +93,29 @@ def test_no_roofline_passes_its_peak_by_more_than_the_cache_explains(backend, ca
     assert large and all(0 < kernel.roofline < cache_speedup for kernel in large)
 
 
+@pytest.mark.parametrize(
+    ("function", "most"),
+    [
+        (lambda x: jnp.cumsum(x, 1), 4 * MB),
+        (lambda x: lax.cummax(x, 0, reverse=True), 4 * MB),
+        (lambda x: jnp.exp(x * x)[jnp.argmax(x[0, :8]) + jnp.arange(4) ** 2], MB // 16),
+    ],
+    ids=["running sum", "running maximum", "a few rows"],
+)
+def test_only_the_arithmetic_that_a_kernel_does_is_counted(function, most):
+    assert 0 < sum(kernel.flops * kernel.calls for kernel in on_gpu(function, f32(1024, 1024)).kernels) <= most
+
+
+def test_sums_that_are_picked_from_read_only_their_own_rows():
+    (kernel,) = on_gpu(lambda x, rows: x.sum(1)[rows], f32(1 << 16, 16), np.zeros(64, np.int32)).kernels
+    assert 64 * 16 * 4 <= kernel.bytes < 2 * 64 * 16 * 4 and 64 * 16 <= kernel.flops < 2 * 64 * 16
+
+
+def test_an_update_that_is_not_in_place_reads_its_target():
+    (kernel,) = on_gpu(lambda x, i: 2 * lax.dynamic_update_slice(jnp.exp(x), x[:2], (i, 0)), f32(1024, 1024), 1).kernels
+    assert kernel.bytes // MB == 8 and kernel.flops // MB == 2
+
+
 def halve_until_small(x):
     return lax.while_loop(lambda x: x.max() > 1, lambda x: jnp.sort(x) / 2, x)
 
