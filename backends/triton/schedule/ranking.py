@@ -64,8 +64,8 @@ def kernel_seconds(kernel: Kernel, target: Target) -> float:
     gpu = as_gpu(target)
     seconds = cost.seconds(kernel, gpu)
     is_bare = len(kernel.axis_ops) == 1 and all(isinstance(side, Load) for dot in kernel.dots for side in dot.inputs)
-    is_short = seconds < _WORTH_ASKING * gpu.launch_seconds and not matrix.side_work(kernel)
-    if not kernel.dots or is_bare or is_short:
+    is_short = seconds < _WORTH_ASKING * gpu.launch_seconds
+    if not kernel.dots or is_bare or (is_short and not matrix.side_work(kernel)):
         return seconds
     is_tiny = all(min(axis.size for axis in own_axes(kernel, dot)) <= _TINY_SIDE for dot in kernel.dots)
     if is_tiny and (sums := _as_sums(kernel, gpu)):
