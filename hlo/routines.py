@@ -56,5 +56,10 @@ def in_place_pairs(op: Instruction) -> dict[int, int]:
     return {0: _OVERWRITTEN.get(routine_name(op), 0)}
 
 
+def may_run_in_place(op: Instruction) -> bool:
+    """Whether its one result may lie where its one operand does, as between complex arrays an FFT's may."""
+    return routine_name(op) == "fft" and op.attributes["fft_type"] in ("FFT", "IFFT")
+
+
 def reads_lower_triangle(eigh: Instruction) -> bool:
     return not eigh.attributes.get("backend_config", Verbatim("1")).text.strip('"').startswith("0")

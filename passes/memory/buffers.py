@@ -137,10 +137,9 @@ def _plan(
             buffer.place, buffer.is_temporary = Place("result", number), False
             earliest[buffer] = chains[flow.homes[number]].end + 1 if number in flow.homes else 0
 
-    buffers = _merge_at_peaks(flow, list(chains.values()), earliest)
-    for step, instruction in enumerate(flow.order):
-        if nbytes := working.get(instruction) or scratch_bytes.get(instruction):
-            buffers.append(Buffer(instruction, [], nbytes, step, step))
+    spaces = [working.get(instruction) or scratch_bytes.get(instruction, 0) for instruction in flow.order]
+    buffers = _merge_at_peaks(flow, list(chains.values()), earliest, spaces)
+    buffers += [Buffer(flow.order[step], [], nbytes, step, step) for step, nbytes in enumerate(spaces) if nbytes]
     temporaries = [buffer for buffer in buffers if buffer.is_temporary]
     lenders = [buffer for buffer, first in earliest.items() if first < buffer.start]
     slots, arena_bytes = place_blocks(
@@ -174,8 +173,8 @@ def _chains(flow: Flow) -> dict[Value, Buffer]:
     return chains
 
 
-def _merge_at_peaks(flow: Flow, buffers: list[Buffer], earliest: dict[Buffer, int]) -> list[Buffer]:
-    """Let a result overwrite an operand of its size that dies there.
+def _merge_at_peaks(flow: Flow, buffers: list[Buffer], earliest: dict[Buffer, int], spaces: list[int]) -> list[Buffer]:
+    """Let a result overwrite an operand of its size that dies there. `spaces` has each step's working space.
 
     Asking a kernel whether it allows that is slow, so only steps that could lower the peak are asked.
     """
@@ -196,7 +195,8 @@ def _merge_at_peaks(flow: Flow, buffers: list[Buffer], earliest: dict[Buffer, in
 
     merged: set[Buffer] = set()
     for buffer in own:
-        candidates = dying.get((buffer.start, buffer.nbytes), []) if live[buffer.start] > floor else []
+        is_peak = live[buffer.start] + spaces[buffer.start] > floor
+        candidates = dying.get((buffer.start, buffer.nbytes), []) if is_peak else []
         for old in candidates[:4]:
             if old.start >= earliest.get(buffer, 0) and flow.can_write_over(old.values[-1], buffer.values[0]):
                 old.values += buffer.values

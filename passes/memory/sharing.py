@@ -36,6 +36,8 @@ class Sharing:
             if instruction not in self._pairs:
                 self._pairs[instruction] = kinds.shareable_pairs(instruction, self._context)
             return (operand, result) in self._pairs[instruction]
+        if routines.is_library_call(instruction):
+            return routines.may_run_in_place(instruction)
         read, written = instruction.operands[operand].shape, instruction.shape
         return (instruction.opcode in ELEMENTWISE or instruction.opcode == "copy") and (
             not read.is_tuple and read.with_dtype(written.dtype) == written and read.nbytes == written.nbytes

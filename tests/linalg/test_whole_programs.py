@@ -70,6 +70,27 @@ def test_fft(backend, name, shape, dtype, lengths):
         np.testing.assert_array_equal(given, x)
 
 
+@native
+@pytest.mark.parametrize("shape, axes", [((300, 1024), (1,)), ((8, 72, 90), (1, 2)), ((2, 100_003), (1,))])
+def test_a_complex_fft_overwrites_an_operand_that_dies_there(backend, shape, axes):
+    def spectrum(x, xp=jnp):
+        return (abs(xp.fft.fftn(x * 2j, axes=axes)) ** 2).sum(0)
+
+    x = noise(*shape)
+    arrays = 1 if backend == "cpu" else 2  # cuFFT has working space
+    assert hlo.explain(spectrum, backend=backend)(x).temp_bytes < (arrays + 0.5) * 2 * x.nbytes
+    assert_close(hlo_jit(spectrum, backend=backend)(x), spectrum(x.astype(np.float64), np))
+
+
+@native
+def test_a_complex_fft_spares_an_operand_that_is_read_later(backend):
+    def fn(x):
+        y = lax.optimization_barrier(jnp.fft.fft(x))
+        return (jnp.fft.fft(y) * y).real.sum(0)
+
+    check(backend, fn, noise(50, 64, dtype=np.complex64))
+
+
 def _step(a):
     factor = jnp.linalg.cholesky(a)
     return a + 0.1 * jnp.linalg.solve(a, factor + factor.mT).mT @ jnp.linalg.solve(a, factor + factor.mT)

@@ -78,6 +78,22 @@ def test_a_kernel_with_working_space_runs_before_the_next_large_value_is_made():
     assert assign_buffers(module, scratch).arena_bytes == (1 << 16) + 2 * 4096
 
 
+def test_a_result_overwrites_its_operand_where_working_space_makes_the_peak():
+    module = planned(
+        parse("""
+        ENTRY main {
+          x = f32[1024] parameter(0)
+          a = f32[1024] exponential(x)
+          hungry = f32[1024] sine(a)
+          b = f32[1024] reverse(hungry), dimensions={0}
+          ROOT d = f32[] dot(hungry, b), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+        }""")
+    ).module
+    assignment = assign_buffers(module, {op: 1 << 16 for op in module.entry.instructions if op.name == "hungry"})
+    check_buffers(assignment)
+    assert assignment.arena_bytes == (1 << 16) + 4096
+
+
 def test_checker_refuses_every_misplacement_that_changes_a_result():
     wrong = 0
     for seed in range(300):
