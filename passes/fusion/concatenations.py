@@ -1,11 +1,11 @@
 """Cuts long concatenations down to size. In a kernel, each element of one tests every operand."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from hlo import marks
 from hlo.builder import Builder
 from hlo.dtypes import S32, S64
-from hlo.ir import Instruction, Module
+from hlo.ir import Instruction, Module, post_order
 from hlo.passes.fusion.outline import scheduled_computations
 from hlo.passes.options import Options
 
@@ -13,10 +13,30 @@ MOST_BRANCHES = 32  # operands of the concatenations in one kernel
 _FAN_IN = 17  # over half of those, so that fusion does not put the tree together again
 _LAUNCHES_TO_COPY = 1 / 4  # a part that is copied in this time may be copied once more, to share a kernel
 _SMALLEST_RUN = 1 << 16  # bytes
+_LARGE_TEMPORARY = 16 << 20  # bytes, which take several launches' time to read
 
 
 def branches(ops: Iterable[Instruction]) -> int:
     return sum(len(op.operands) for op in ops if op.opcode == "concatenate")
+
+
+def holds_too_much(members: Collection[Instruction], temporaries: Iterable[Instruction]) -> bool:
+    """Whether a kernel concatenates the reductions of large arrays that could be in memory one at a time."""
+    large = {value for value in temporaries if value.shape.nbytes >= _LARGE_TEMPORARY} if branches(members) else set()
+    if len(large) < 2:
+        return False
+
+    def sources(ops: Iterable[Instruction]) -> list[Instruction]:
+        return post_order(ops, lambda op: op.operands if op in members else ())
+
+    def reduced(part: Instruction) -> set[Instruction]:
+        return large.intersection(sources(op for op in sources([part]) if op.opcode == "reduce" and op in members))
+
+    for op in (op for op in members if op.opcode == "concatenate"):
+        needs = [reduced(part) for part in op.operands]
+        if max(map(len, needs)) < len(set().union(*needs)):
+            return True
+    return False
 
 
 def split_concatenations(module: Module, options: Options) -> bool:

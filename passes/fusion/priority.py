@@ -13,7 +13,7 @@ from hlo.kernel.lower.products import is_thin
 from hlo.kernel.lower.updates import update_of
 from hlo.passes.context import Context
 from hlo.passes.fusion import reasons
-from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches
+from hlo.passes.fusion.concatenations import MOST_BRANCHES, branches, holds_too_much
 from hlo.passes.fusion.estimator import Estimator
 from hlo.passes.fusion.groups import IN_BETWEEN, MAX_MEMBERS, Group, Groups, Reordering
 from hlo.passes.fusion.outline import outline, scheduled_computations, targets_of
@@ -267,6 +267,8 @@ class _Queue:
             raise Refusal("the kernel would have too many operands")
         if branches(group.members) > MOST_BRANCHES:
             raise Refusal("the kernel would choose among too many concatenated arrays")
+        if holds_too_much(group.members, (x for x in group.inputs if self._is_made_for(x, parts))):
+            raise Refusal("the arrays that it reduces and joins would all be in memory at once")
         if reads_at_several_indices(group.members, self.groups.tied):
             raise Refusal(_TIED)
         targets = targets_of(roots)
@@ -276,6 +278,11 @@ class _Queue:
             if update not in group.members and self.groups.order[group.roots[-1]] > self.groups.order[update]:
                 raise Refusal("it must be read before its source is updated in place")
         return group
+
+    def _is_made_for(self, value: Instruction, parts: Sequence[Group]) -> bool:
+        """Whether it could be computed just before they run, and be freed after."""
+        maker = self.groups.producer[value]
+        return maker.fusible and len(maker.roots) == 1 and not self.groups.is_needed_outside(value, parts)
 
     def _apply(self, plan: _Plan) -> None:
         places = plan.old[-len(plan.new) :]

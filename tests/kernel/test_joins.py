@@ -1,13 +1,19 @@
 """A kernel whose result is a join of arrays of about one size stores each of them by itself."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import ShapeDtypeStruct, lax
 
 import hlo
 from hlo.backends.compile import compile_module
+from hlo.frontends.jax.tracing import trace_to_hlo
 from hlo.kernel.lower.kernel import lower_fusion
+from hlo.passes import pipeline
 from hlo.passes.context import Context
+from hlo.passes.memory.buffers import assign_buffers
 from hlo.passes.memory.sharing import Sharing
+from tests.options import for_h100
 
 BACKENDS = ["triton-interpreter", "cpu", pytest.param("triton", marks=pytest.mark.gpu)]
 # The operands' dimensions, the joined dimension, the result's layout, and how many stores that makes if it is settled.
@@ -60,3 +66,13 @@ def test_a_join_does_not_overwrite_what_another_of_its_stores_reads():
           ROOT f = f32[4,128] fusion(x, y), kind=kLoop, calls=body
         }""")
     assert not Sharing(Context()).allows(module.entry.root, 0, 0)
+
+
+def test_large_arrays_whose_reductions_are_joined_are_in_memory_one_at_a_time():
+    def features(x, filters):
+        return jnp.concatenate([lax.conv(x, w, (1,), "SAME").max(-1) for w in filters], axis=1)
+
+    x, filters = ShapeDtypeStruct((20_000, 16, 20), "f4"), [ShapeDtypeStruct((64, 16, n), "f4") for n in (2, 3, 4, 5)]
+    module = hlo.parse(trace_to_hlo(features, x, filters))
+    pipeline.optimize(module, for_h100())
+    assert assign_buffers(module).arena_bytes < 1.5 * 4 * 20_000 * 64 * 20
