@@ -28,6 +28,7 @@ from hlo.passes.simplify.dead_code import remove_dead_code
 
 _CHEAP_MASK_OPS = 24  # a mask that heads share is stored if it takes more than this
 _STREAMED = ELEMENTWISE | MOVES | {"gather"}
+_JOINING = frozenset({"gather", "reduce", "concatenate"})  # stored for these kernels, but fused with other readers
 _LONG_STREAM = 1 << 12  # elements of one head's keys
 _LOAD_OPS = 8
 _MOST_PRODUCTS = 2  # whose totals share the registers of one kernel
@@ -241,7 +242,7 @@ class _Attention:
     def _is_recomputed(self, op: Instruction) -> bool:
         """Whether a value beside the scores is better computed in the kernel than stored."""
         if op.shape.size == self.scores.row.size * self.scores.key.size:
-            return True
+            return not _condenses(op)
         return (
             op.shape.size >= _SMALLEST_PLANE * self.scores.key.size
             and self._cost(op) <= _CHEAP_MASK_OPS
@@ -257,6 +258,18 @@ class _Attention:
             own = OPS[node.opcode].flops if node.opcode in ELEMENTWISE or node.opcode in STATIC_VIEWS else _LOAD_OPS
             self._costs.setdefault(node, own + sum(self._costs[operand] for operand in operands(node)))
         return self._costs[op]
+
+
+def _condenses(op: Instruction) -> bool:
+    """Whether it is smaller than the arrays that would be stored for it alone, such as its gathered factors."""
+
+    def own_operands(node: Instruction) -> list[Instruction]:
+        is_open = node.opcode in ELEMENTWISE or node.opcode in STATIC_VIEWS
+        return [x for x in node.operands if x.shape.size >= op.shape.size] if is_open else []
+
+    ops = set(post_order([op], own_operands))
+    has_other_readers = any(not ops.issuperset(x.users) for x in ops if x is not op and x.opcode != "broadcast")
+    return not has_other_readers and sum(x.shape.nbytes for x in ops if x.opcode in _JOINING) > op.shape.nbytes
 
 
 def _leaves_few_ctas(kernel: Kernel) -> bool:

@@ -106,6 +106,19 @@ def test_scores_stay_in_memory_where_recomputing_them_is_unsafe_or_no_gain(name)
     assert stores_scores(lambda q, k, v: STORED[name](q @ k.T, v), floats((QUERIES, 16), (KEYS, 16), (KEYS, 16)))
 
 
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+def test_gathered_factors_of_the_scores_are_multiplied_before_they_are_stored(backend):
+    def rates(x, w, v, picks):
+        return (jnp.tanh(x @ w) * x[:, picks].prod(-1)) @ v
+
+    args = *floats((QUERIES, 16), (16, KEYS), (KEYS, 16)), np.random.default_rng(0).integers(0, 16, (KEYS, 3), np.int32)
+    report = hlo.explain(rates, backend=backend)(*args)
+    assert any(kernel.name == "matmul_chain_kernel" for kernel in report.kernels)
+    assert report.temp_bytes < 1.5 * 4 * QUERIES * KEYS
+    got, want = hlo.hlo_jit(rates, backend=backend)(*args), exact(rates, args)
+    assert np.linalg.norm(got - want) < 0.003 * np.linalg.norm(want)
+
+
 def on_channels(x, w, bias):
     return jnp.sin(jnp.tanh(jnp.tensordot(x, w, (1, 0)) + bias)).mean()
 
