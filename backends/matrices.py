@@ -4,9 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hlo.backends.runtime.program import Matrix
+from hlo.dtypes import DType
 from hlo.indexing import Var
 from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Dot, Indirect, Load, Store
+
+_VECTOR_BYTES = 16
 
 
 class Matrices(NamedTuple):
@@ -16,8 +19,8 @@ class Matrices(NamedTuple):
     batches: int
 
 
-def as_matrices(dot: Dot, store: Store) -> Iterator[Matrices]:
-    """Each order of the dot's sides in which they and its store are plain matrices."""
+def as_matrices(dot: Dot, store: Store, *, aligned_rows: bool = True) -> Iterator[Matrices]:
+    """Each order of the dot's sides in which they and its store are plain matrices that start on a vector."""
     for left, right in ((dot.left, dot.right), (dot.right, dot.left)):
         if isinstance(left, Load) and isinstance(right, Load):
             batch = _in_order(store, left.axes & right.axes - {dot.axis})
@@ -25,8 +28,14 @@ def as_matrices(dot: Dot, store: Store) -> Iterator[Matrices]:
             a = _matrix(left, batch, rows, [dot.axis])
             b = _matrix(right, batch, [dot.axis], columns)
             c = _matrix(store, batch, rows, columns)
-            if a and b and c and not c.transposed:
+            if not (a and b and c) or c.transposed:
+                continue
+            if not aligned_rows or all(map(_has_aligned_rows, (a, b, c), (left.dtype, right.dtype, store.dtype))):
                 yield Matrices(left, right, (a, b, c), points(batch))
+
+
+def _has_aligned_rows(matrix: Matrix, dtype: DType) -> bool:
+    return all(step * dtype.itemsize % _VECTOR_BYTES == 0 for step in (matrix.leading, matrix.batch_stride))
 
 
 def _in_order(store: Store, axes: Iterable[Var]) -> list[Var]:
@@ -48,8 +57,6 @@ def _matrix(access: Load | Store, batch: list[Var], rows: list[Var], columns: li
     if between is None or down is None or across is None or 1 not in (down, across):
         return None
     leading, length = (down, points(columns)) if across == 1 else (across, points(rows))
-    # Off 16-byte alignment cuBLASLt falls back to kernels that are several times slower.
-    aligned = all(figure * access.dtype.itemsize % 16 == 0 for figure in (leading, between, access.address.offset))
-    if not aligned or leading < length:
+    if access.address.offset * access.dtype.itemsize % _VECTOR_BYTES or leading < length:
         return None
     return Matrix(points(rows), points(columns), leading, across != 1, between, access.address.offset)

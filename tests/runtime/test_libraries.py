@@ -139,9 +139,20 @@ def test_a_product_is_offered_in_any_layout(compile_for_libraries):
     """) == (1, Matrix(16, 64, 16, True), Matrix(64, 32, 64, True), Matrix(16, 32, 32))
 
 
-def test_misaligned_rows_are_not_offered(compile_for_libraries):
-    executable = compile_for_libraries(traced(jnp.matmul, (32, 64, BF16), (64, 33, BF16)))
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_misaligned_rows_are_not_offered_for_the_matrix_units(dtype, compile_for_libraries):
+    executable = compile_for_libraries(traced(jnp.matmul, (256, 64, dtype), (64, 33, dtype)))
     assert not any(isinstance(code, MatmulCode) for code in executable.program.codes)
+
+
+@pytest.mark.parametrize("spelling", ["mk,kn->mn", "km,nk->mn", "bmk,bnk->bmn"])
+def test_misaligned_rows_are_offered_at_full_precision(spelling, compile_for_libraries):
+    sizes = {"b": 3, "m": 37, "k": 65, "n": 33}
+    shapes = ((*map(sizes.get, side), F32) for side in spelling.partition("-")[0].split(","))
+    module = traced(lambda a, b: jnp.einsum(spelling, a, b, precision="highest"), *shapes)
+    executable = compile_for_libraries(module)
+    assert any(isinstance(code, MatmulCode) for code in executable.program.codes)
+    test_matrix.assert_exact_on_small_integers(module, [executable])
 
 
 NHWC = "NHWC", "HWIO", "NHWC"

@@ -123,7 +123,9 @@ def as_library_call(kernel: Kernel, workspace: int = 0, choice: int = 0) -> Call
         return None
     if not all(_lies_like(term, store) for term in added) or (added and store.address.offset):
         return None
-    for left, right, (a, b, c), batches in as_matrices(dot, store):
+    # With misaligned rows, the library's kernels for the matrix units are several times slower. Its others are not.
+    is_plain_arithmetic = dot.left.dtype.bits >= 32 and not is_tf32(dot)
+    for left, right, (a, b, c), batches in as_matrices(dot, store, aligned_rows=not is_plain_arithmetic):
         if left.dtype.bits == 8 and (a.transposed or not b.transposed):  # the library needs their summed axis minor
             continue
         if total.bias and total.bias.axes != right.axes - left.axes:
