@@ -77,7 +77,7 @@ def test_a_complex_fft_overwrites_an_operand_that_dies_there(backend, shape, axe
         return (abs(xp.fft.fftn(x * 2j, axes=axes)) ** 2).sum(0)
 
     x = noise(*shape)
-    arrays = 1 if backend == "cpu" else 2  # cuFFT has working space
+    arrays = 2 if backend == "triton" and shape[-1] > 4096 else 1  # there cuFFT has working space
     assert hlo.explain(spectrum, backend=backend)(x).temp_bytes < (arrays + 0.5) * 2 * x.nbytes
     assert_close(hlo_jit(spectrum, backend=backend)(x), spectrum(x.astype(np.float64), np))
 

@@ -25,6 +25,9 @@ _LOWER, _UPPER, _LEFT, _RIGHT = 0, 1, 0, 1  # in cuBLAS's enumerations
 _CUDA_TYPES = {"S": 0, "D": 1, "C": 4, "Z": 5}
 _CUFFT_TYPES = {"FFT": 0x29, "IFFT": 0x29, "RFFT": 0x2A, "IRFFT": 0x2C}  # in single precision
 _CUFFT_DOUBLE = 0x40
+# cuFFT needs no working space for lengths up to this that have no other prime factors.
+_LONGEST_FFT_ON_CHIP, _SMALL_PRIMES = 4096, 2 * 3 * 5 * 7
+_TOKEN_WORKSPACE_BYTES = 256
 _CUBLAS_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _SMALL_WORKSPACE_BYTES = 4 << 20
 _ROWS_PER_ITEM = 128  # a batched LU or QR gives each matrix one CTA, so it loses on a few large ones
@@ -279,6 +282,8 @@ def _gesvdj(calls: _Calls) -> None:
 def _fft(calls: _Calls) -> None:
     op, kind = calls.op, calls.op.attributes["fft_type"]
     lengths, room = op.attributes["fft_length"], max(op.operands[0].shape.nbytes, op.shape.elements[-1].nbytes)
+    if all(length <= _LONGEST_FFT_ON_CHIP and pow(_SMALL_PRIMES, length, length) == 0 for length in lengths):
+        room = _TOKEN_WORKSPACE_BYTES
     refs = calls.results[0] if kind == "IRFFT" else Ref("operand", 0), calls.results[-1], calls.scratch(room)
     code = FftCode(
         arguments=tuple(map(calls.argument, refs)),
