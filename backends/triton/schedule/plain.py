@@ -38,7 +38,7 @@ from hlo.kernel.analysis.structure import (
     points,
     work,
 )
-from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Sort, Store, reachable
+from hlo.kernel.ir import AxisOp, Kernel, Load, Node, Reduce, Scan, Sort, Store, reachable
 from hlo.kernel.transform.rewrites import cut, first_pass, scratch_end, split
 
 _CROWDED_NODES = 64
@@ -272,7 +272,8 @@ def _choices(kernel: Kernel, structure: Structure) -> list[_Choice]:
     if pointwise.is_light(kernel):
         return usual
     # Every value of a tile takes registers, so a kernel with many does better with fewer elements to a thread.
-    small = _Choice(tile=_SMALL_TILE, per_thread=4)
+    # In a scan, though, each element takes a step for every warp.
+    small = _Choice(tile=_SMALL_TILE, per_thread=8 if any(isinstance(x, Scan) for x in kernel.axis_ops) else 4)
     is_crowded = sum(node.axes == main.axes | {main.axis} for node in kernel.nodes) > _CROWDED_NODES
     if is_crowded and sum(node.axis == main.axis for node in kernel.axis_ops) >= _MANY_TOTALS:
         return [small, small._replace(tile=512), small._replace(per_thread=8)]
