@@ -323,6 +323,30 @@ def test_a_long_kernel_gets_no_candidate_with_many_elements_to_a_thread():
     assert max(math.prod(schedule.blocks.values()) // (32 * schedule.num_warps) for schedule in schedules) <= 8
 
 
+def first_plan(fn, *shapes):
+    module, options = hlo.parse(trace_to_hlo(fn, *(jax.ShapeDtypeStruct(dims, "f4") for dims in shapes))), for_h100()
+    pipeline.optimize(module, options)
+    (fusion,) = (op for op in module.entry.instructions if op.opcode == "fusion")
+    return next(ranking.plans(lower_fusion(fusion), options.target, strict=False))
+
+
+def test_a_long_kernel_has_fewer_warps_if_it_scans_its_rows():
+    def warps(along_rows):
+        def fn(x):
+            y = x - along_rows(x)
+            return sum(jnp.exp(y * n) * jnp.sin(y + n) for n in range(2, 16))
+
+        return first_plan(fn, (4000, 3000)).stages[0].schedule.num_warps
+
+    assert warps(lambda x: jax.lax.cummax(x, 1)) < warps(lambda x: x.max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("spelling, copies", [("mk,kn->mn", 0), ("km,kn->mn", 0), ("mk,nk->mn", 1)])
+def test_a_product_at_full_precision_reads_its_right_side_along_the_columns(spelling, copies):
+    plan = first_plan(lambda a, b: jnp.einsum(spelling, a, b, precision="highest"), (2048, 2048), (2048, 2048))
+    assert sum(not stage.kernel.dots for stage in plan.stages) == copies
+
+
 def test_long_rows_that_take_several_passes_stay_rows_though_they_are_misaligned():
     workload = suite.abstract("distillation_loss_grad")
     module = hlo.parse(trace_to_hlo(workload.fn, *workload.args))

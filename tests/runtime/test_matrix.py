@@ -14,7 +14,7 @@ import scipy.special
 import hlo
 from hlo.backends.compile import compile_module
 from hlo.backends.triton import generate
-from hlo.backends.triton.schedule import plain
+from hlo.backends.triton.schedule import matrix, plain, ranking
 from hlo.backends.triton.targets import H100
 from hlo.backends.triton.toolchain import build
 from hlo.frontends.jax.tracing import trace_to_hlo
@@ -168,6 +168,26 @@ def test_every_candidate_can_be_written_for_two_sums_of_different_lengths():
         ENTRY main {{ {parameters}  ROOT both = f32[128,128] fusion(a, b, c, d), kind=kOutput, calls=body }}""")
     for code in generate.candidates(module.entry.root, for_h100()):
         assert code.calls[-1].code.source.count("tl.dot") == 2
+
+
+@pytest.mark.parametrize("backend", ["triton-interpreter", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("spelling, other", [("nij,ijk->nk", (5, 21, 70)), ("nij,nk->ijk", (150, 70))])
+def test_a_side_that_is_an_outer_product_is_stored_in_the_runner_up(spelling, other, dtype, backend, monkeypatch):
+    def bilinear(a, b, w):
+        return jnp.einsum(spelling, a[:, :, None] * b[:, None], w, preferred_element_type=jnp.float32)
+
+    def runner_up(fusion, options):
+        kernel = options.context.kernel(fusion)
+        first, second = itertools.islice(matrix.offers(kernel, options.target), 2)
+        assert first.plan.scratch_bytes < 150 * 5 * 21 * jnp.dtype(dtype).itemsize <= second.plan.scratch_bytes
+        monkeypatch.setattr(ranking, "FAMILIES", [lambda *_: [second]])
+        return candidates(fusion, options)
+
+    shapes = (jax.ShapeDtypeStruct(dims, dtype) for dims in ((150, 5), (150, 21), other))
+    module, candidates = hlo.parse(trace_to_hlo(bilinear, *shapes)), generate.candidates
+    monkeypatch.setattr(generate, "candidates", runner_up)
+    assert_exact_on_small_integers(module, [compile_module(module, backend, Options(mode="fast-compile"))])
 
 
 def test_the_copy_engine_reads_a_matrix_that_an_index_picks():

@@ -27,7 +27,7 @@ from hlo.backends.triton.schedule.plan import (
     instructions,
     is_costly,
 )
-from hlo.backends.triton.schedule.repacking import after_copies, repack
+from hlo.backends.triton.schedule.repacking import after_copies, flattened_outer_product_axis, repack
 from hlo.backends.triton.targets import GpuTarget
 from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import (
@@ -41,6 +41,7 @@ from hlo.kernel.analysis.accesses import (
 )
 from hlo.kernel.analysis.structure import analyse, own_axes, points, work
 from hlo.kernel.ir import AxisOp, Compute, Kernel, Load, Node, Store, reachable
+from hlo.kernel.transform.rewrites import cut
 from hlo.ops import OPS
 
 
@@ -88,6 +89,7 @@ _MOST_CANDIDATES = 24
 _TRIP_SECONDS = 0.06e-6  # that the matrix units idle on each trip of a CTA that has its multiprocessor to itself
 _THROUGH_REGISTERS = 1.5  # how much longer a product takes if its A operand is computed or transposed there
 _COMPUTED_B = 1.7  # and if its B operand is, which must then go back into shared memory
+_BANK_CONFLICTS = 2.5  # and in plain arithmetic, if the threads read B from shared memory across its rows
 _RESTAGED = 2.0  # in TF32 that also stops the rest of a trip from overlapping (jraph_graphnet_f32)
 _POINTER_COST = 0.25  # the share of a trip that goes on addresses without the copy engine, if nothing overlaps it
 
@@ -106,8 +108,10 @@ def offers(kernel: Kernel, target: GpuTarget) -> Iterator[Offer]:
     products += _swapped(products[0])
     products += [repacked for product in products for repacked in _repacked(product)]
     options = [option for product in products for tile in _TILES for option in product.options(tile)]
-    for option in _varied(options):
+    for rank, option in enumerate(_varied(options)):
         yield Offer(option.seconds, option.product.plan(option))
+        if rank == 0 and (stored := _with_outer_product_stored(products[0])):
+            yield Offer(option.seconds, stored.product.plan(stored))
     yield Offer(math.inf, products[0].plan(products[0].last_resort()))
 
 
@@ -161,6 +165,21 @@ def _is_compact(side: Node) -> bool:
     sources = reachable([side])
     read = sum(node.buffer.size for node in sources if isinstance(node, Load))
     return points(side.axes) <= 2 * read and not any(isinstance(node, AxisOp) for node in sources)
+
+
+def _with_outer_product_stored(product: _Product) -> _Option | None:
+    """For a side that is an outer product, as in a bilinear form. The model misses how slowly its factors load where
+    tiles straddle their rows, so only a race can tell whether to store it."""
+    for side in product.sides:
+        axis, width = flattened_outer_product_axis(side) or (None, 1)
+        is_usable = not is_tf32(product.main) or only_feeds_tf32(product.kernel, side)
+        if axis and axis in (product.rows, product.columns, product.depth) and is_usable:
+            minor = axis if side.dtype.bits == 16 else None  # which the matrix units take in either order
+            copy, rest = repack(product.kernel, product.main, side, for_all=True, minor=minor)
+            stored = _Product(rest, product.target, (cut(copy, axis, [axis.size // width, width])[0],))
+            options = (option for x in (stored, *_repacked(stored)) for tile in _TILES for option in x.options(tile))
+            return min(options, key=lambda option: option.seconds, default=None)
+    return None
 
 
 def _varied(options: list[_Option]) -> Iterator[_Option]:
@@ -258,6 +277,8 @@ class _Product:
         steps = (side.address.offset, *(step for _, step in side.address.terms if abs(step) != 1))
         if not along or any(step * size % VECTOR_BYTES for step in steps):
             return 2.2
+        if self.main.precision == "highest" and size == 4:  # a warp's threads lie along the columns
+            return 1.0 if self.rows in side.axes or self.columns in along else _BANK_CONFLICTS
         # The fastest units transpose only 16-bit operands on the way in.
         if size not in (1, 4) or self.main.precision == "highest" or self.depth in along:
             return 1.0

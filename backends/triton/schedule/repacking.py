@@ -9,9 +9,10 @@ from hlo.backends.triton.schedule.plain import plans
 from hlo.backends.triton.schedule.plan import LINE_BYTES, VECTOR_BYTES, Plan, fast_axes
 from hlo.backends.triton.targets import GpuTarget
 from hlo.dtypes import F32
+from hlo.indexing import Var
 from hlo.kernel.analysis.accesses import contiguous_run, is_direct_load, is_tf32, unmasked
 from hlo.kernel.analysis.structure import own_axes, points, work
-from hlo.kernel.ir import Dot, Kernel, Load, Node
+from hlo.kernel.ir import AxisOp, Dot, Kernel, Load, Node, reachable
 from hlo.kernel.lower.graph import Graph
 from hlo.kernel.transform.rewrites import scratch_end, through_scratch
 
@@ -20,10 +21,11 @@ _LEAST_READS = 256  # of each element of a table
 _MOST_TABLES = 2
 
 
-def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kernel, Kernel]:
+def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool, minor: Var | None = None) -> tuple[Kernel, Kernel]:
     """A kernel that copies one side of `dot`, and the rest. The copy serves that product alone, or all users."""
     own = own_axes(kernel, dot)[side in (dot.right, unmasked(dot.right))]
-    minor = own if dot.precision == "highest" else dot.axis  # plain arithmetic shares out the results, not the sum
+    # Plain arithmetic shares out the results, not the sum.
+    minor = minor or (own if dot.precision == "highest" else dot.axis)
     order = sorted((axis for axis in kernel.axes if axis in side.axes), key=lambda axis: axis == minor)
     size = side.dtype.itemsize
     spacing = LINE_BYTES if minor.size * size > 4 * LINE_BYTES else VECTOR_BYTES
@@ -33,6 +35,21 @@ def repack(kernel: Kernel, dot: Dot, side: Node, *, for_all: bool) -> tuple[Kern
         value = Graph().compute("reduce-precision", F32, store.value, exponent_bits=8, mantissa_bits=10)
         copy = Kernel(copy.axes, (replace(store, value=value),))
     return copy, rest
+
+
+def flattened_outer_product_axis(side: Node) -> tuple[Var, int] | None:
+    """An axis of which one of the side's loads follows only the major part, and another only the minor part.
+
+    It comes with the size of the minor part.
+    """
+    sources, majors, minors = reachable([side]), set(), set()
+    for load in (node for node in sources if isinstance(node, Load)):
+        divisions = load.address.divisions()
+        major, minor = ({(d.base.atom, d.divisor) for d in divisions if d.remainder == r} for r in (False, True))
+        majors |= major - minor
+        minors |= minor - major
+    found = [(axis, width) for axis, width in majors & minors if isinstance(axis, Var) and axis.size % width == 0]
+    return found[0] if len(found) == 1 and not any(isinstance(node, AxisOp) for node in sources) else None
 
 
 def repack_tables(kernel: Kernel) -> tuple[list[Kernel], Kernel]:
