@@ -112,10 +112,10 @@ def test_gathered_factors_of_the_scores_are_multiplied_before_they_are_stored(ba
         return (jnp.tanh(x @ w) * x[:, picks].prod(-1)) @ v
 
     args = *floats((QUERIES, 16), (16, KEYS), (KEYS, 16)), np.random.default_rng(0).integers(0, 16, (KEYS, 3), np.int32)
-    report = hlo.explain(rates, backend=backend)(*args)
+    report = hlo.explain(rates, backend=backend, mode="fast-compile")(*args)
     assert any(kernel.name == "matmul_chain_kernel" for kernel in report.kernels)
     assert report.temp_bytes < 1.5 * 4 * QUERIES * KEYS
-    got, want = hlo.hlo_jit(rates, backend=backend)(*args), exact(rates, args)
+    got, want = hlo.hlo_jit(rates, backend=backend, mode="fast-compile")(*args), exact(rates, args)
     assert np.linalg.norm(got - want) < 0.003 * np.linalg.norm(want)
 
 
