@@ -10,22 +10,26 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import triton
 
 import hlo
-from bench import newcomers
+from bench import newcomers, suite
 from hlo.backends.compile import compile_module, compile_text
-from hlo.backends.triton import loading
+from hlo.backends.runtime.program import Launch
+from hlo.backends.triton import generate, loading
 from hlo.backends.triton.targets import H100
 from hlo.backends.triton.toolchain import build, environment, faults, hazards, repairs
-from hlo.backends.triton.tuning import choose
+from hlo.backends.triton.tuning import choose, trial
 from hlo.errors import InternalError
 from hlo.frontends.jax.tracing import trace_to_hlo
+from hlo.passes import pipeline
 from hlo.passes.options import Options
+from tests.options import for_h100
 from tests.runtime.hazardous import PROGRAMS, TWO_LAYOUTS_CODE
 from tests.runtime.kernel_kinds import BF16, E4M3, F32
-from tests.runtime.programs import triton_code
+from tests.runtime.programs import program, result, triton_code
 
 
 def kernels_of(function, *shapes):
@@ -39,8 +43,27 @@ for trip in range(16):
     total += tl.max(tl.load(x + trip * 4096 + rows[:, None] * 128 + tl.arange(0, 128)[None, :]), 1)
 tl.store(out + rows, total)"""
 
+SMALL_SUMS = "i = tl.arange(0, 1024)\ntl.store(out + i, (i * 5 + 3) % 300)"  # which newer releases of Triton pair up
+
+
+def scatter_after_a_tree_of_sums():
+    """Under Triton 3.6 one of its candidates lost a term of an index, and so read outside its array."""
+    workload = suite.abstract("survival_loss_grad")
+    module, options = hlo.parse(trace_to_hlo(workload.fn, *workload.args)), for_h100()
+    pipeline.optimize(module, options)
+    fusions = (op for op in module.entry.instructions if op.opcode == "fusion")
+    (fusion,) = (op for op in fusions if op.attributes["calls"].root.opcode == "scatter")
+    return fusion, list(generate.candidates(fusion, options)), trial.index_limits(fusion, options)
+
+
+def with_small_sums():
+    _, candidates, _ = scatter_after_a_tree_of_sums()
+    return [triton_code(SMALL_SUMS, out="s32!"), *(call.code for each in candidates for call in each.calls)]
+
+
 REPRODUCERS = {
     "dropped negation": lambda: kernels_of(lambda x, y, z: jnp.maximum(jnp.maximum(-x, y), z), *[(256, jnp.int32)] * 3),
+    "lost constant": with_small_sums,
     "unwritten descriptor": lambda: [TWO_LAYOUTS_CODE],
     "missing barrier": lambda: kernels_of(lambda x, w: x @ w, (8192, 1024, BF16), (1024, 4096, BF16)),
     "missing buffer": lambda: kernels_of(*PROGRAMS["also stored"]),
@@ -76,6 +99,20 @@ def test_each_repair_finds_its_pattern(fault):
     texts = [binary.ptx for binary in build.build(REPRODUCERS[fault.name]())]
     assert all(re.search(r"^\.version 8\.", ptx, re.MULTILINE) for ptx in texts)  # which a driver of CUDA 12 loads
     assert any(faults.signature(fault) in ptx if fault.repair else AVOIDS[fault.name](ptx) for ptx in texts)
+
+
+def test_the_assembler_does_not_pair_up_integers_again():
+    for binary in build.build(with_small_sums()):
+        assert not any("16x2" in line for line in hazards.disassemble(binary.cubin, triton.knobs.nvidia.nvdisasm.path))
+
+
+@pytest.mark.gpu
+def test_sums_of_small_indices_keep_their_constants():
+    launch = Launch(triton_code(SMALL_SUMS, out="s32!"), (result(0),), "kernel")
+    (got,) = loading.load(program([launch], [], [4096])).run([])
+    np.testing.assert_array_equal(got.view(np.int32), (np.arange(1024) * 5 + 3) % 300)
+    fusion, candidates, limits = scatter_after_a_tree_of_sums()
+    assert all(outcome.agrees for outcome in trial.Trial(fusion, candidates, cold=False, limits=limits).run(0))
 
 
 def test_a_program_builds_although_the_layout_pass_of_triton_3_6_fails_on_one_of_its_fusions(monkeypatch):

@@ -30,6 +30,13 @@ FAULTS = (  # in the order in which they are repaired
         lambda ptx, _: repairs.without_negations(ptx),
     ),
     Fault(
+        "lost constant",
+        "ptxas",
+        "12.8, 12.9",
+        "a sum of two pairs of 16-bit integers, as of small indices, loses its constant term",
+        lambda ptx, _: repairs.without_packed_integers(ptx),
+    ),
+    Fault(
         "unwritten descriptor",
         "ptxas",
         "12.8",

@@ -8,6 +8,7 @@ _LEFT_IN_REGISTERS = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*\{([^}]*)\}
 _LEFT_IN_SHARED = re.compile(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*%rd\d+,")
 _COPY = re.compile(r"mov\.b32\s+(%r\d+), (%r\d+);")
 _WIDE_SUM = re.compile(r"(?:add\.s64|or\.b64)\s+(%rd\d+), (%rd\d+), (-?\d+);")
+_PACKED_INTEGERS = re.compile(r"\b((?:add|min|max)\.[su]16)x2\s+(%\w+), ([^,;]+), ([^,;]+);")
 _BLOCK = re.compile(r"^\$L__BB\w+:", re.MULTILINE)
 
 
@@ -46,6 +47,21 @@ def unknown_products(ptx: str) -> int:
 def without_negations(ptx: str) -> str:
     """ptxas 12.8 and 12.9 drop a negation that feeds a three-way integer minimum or maximum. So -x becomes ~(x - 1)."""
     return re.sub(r"\bneg\.s(16|32)\s+(%\w+), (%\w+);", r"add.s\1 \2, \3, -1; not.b\1 \2, \2;", ptx)
+
+
+def without_packed_integers(ptx: str) -> str:
+    """LLVM pairs up arithmetic on small indices. Where ptxas 12.8 or 12.9 needs only one half of such a sum, it can
+    lose the constant term (triton-lang/triton#11581). So each half gets an instruction of its own."""
+
+    def apart(found: re.Match[str]) -> str:
+        instruction, result, left, right = found.groups()
+        lines = [".reg .b32 pair", ".reg .b16 left<2>, right<2>"]
+        for name, operand in (("left", left), ("right", right)):
+            lines += [f"mov.b32 pair, {operand}", f"mov.b32 {{{name}0, {name}1}}, pair"]
+        lines += [f"{instruction} left{half}, left{half}, right{half}" for half in range(2)]
+        return f"{{ {'; '.join(lines)}; mov.b32 {result}, {{left0, left1}}; }}"
+
+    return _PACKED_INTEGERS.sub(apart, ptx)
 
 
 def with_descriptors_apart(ptx: str) -> str:
