@@ -1,5 +1,6 @@
 """Tuning checks each candidate against the first, keeps to its budget and remembers its choice."""
 
+import contextlib
 import dataclasses
 import types
 
@@ -8,10 +9,11 @@ import pytest
 
 import hlo
 from hlo.backends.runtime.launcher import timing
-from hlo.backends.runtime.program import Call, FusionCode, Ref
+from hlo.backends.runtime.program import Call, FusionCode, MatmulCode, Matrix, Ref
 from hlo.backends.triton.targets import H100, gpu_target
 from hlo.backends.triton.tuning import choose
 from hlo.backends.triton.tuning.trial import Outcome, Trial
+from hlo.errors import InternalError
 from hlo.passes.options import Options
 from tests.runtime.programs import H100_DEVICE, triton_code
 
@@ -148,6 +150,29 @@ def test_the_first_candidate_is_dropped_only_if_all_others_agree_against_it(
     monkeypatch.setattr(choose.Trial, "run", run)
     options = Options(dataclasses.replace(H100, device=0))
     assert choose.choose({square: 1}, lambda *_: iter(candidates), options) == {square: candidates[winner]}
+
+
+@pytest.mark.parametrize("library_is_at_fault", [True, False])
+def test_a_failed_race_is_blamed_on_a_library_only_if_ours_then_run(
+    square, races, library_is_at_fault, monkeypatch, caplog
+):
+    ours = candidate()
+    (call,) = ours.calls
+    product = MatmulCode("product", call.code.arguments, (Matrix(2, 2, 2),) * 3, 1, False, 0)
+    library = FusionCode((dataclasses.replace(call, code=product),))
+
+    def run(trial, device):
+        if library in trial._candidates or not library_is_at_fault:
+            raise InternalError("the launch failed")
+        return [Outcome(1, True)]
+
+    monkeypatch.setattr(choose.Trial, "run", run)
+    monkeypatch.setattr(choose.vendor, "path", str)
+    options = Options(dataclasses.replace(H100, device=0))
+    outcome = contextlib.nullcontext() if library_is_at_fault else pytest.raises(InternalError, match="launch failed")
+    with caplog.at_level("INFO", "hlo"), outcome:
+        assert choose.choose({square: 1}, lambda *_: iter([ours, library]), options) == {square: ours}
+    assert ("libraries are left out" in caplog.text) == library_is_at_fault
 
 
 def test_if_the_check_refuses_a_winner_the_others_race_again(square, races, monkeypatch):

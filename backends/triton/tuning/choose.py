@@ -265,11 +265,12 @@ def _race(contest: _Contest, usable: set[FusionCode], options: Options, cold: bo
     except OutOfMemoryError:
         return None
     except InternalError as error:  # a library may turn out to have no algorithm for it
-        _log.info("the libraries are left out for %s: %s", contest.fusion.name, error)
         ours = {entrant for entrant in entrants if all(isinstance(call.code, TritonCode) for call in entrant.calls)}
         if len(ours) == len(entrants):
             raise
-        return _race(contest, ours, options, cold)
+        best_of_ours = _race(contest, ours, options, cold)  # which raises again if the fault was not a library's
+        _log.info("the libraries are left out for %s: %s", contest.fusion.name, error)
+        return best_of_ours
     for entrant, outcome in zip(entrants, outcomes):
         _log.debug("%s takes %.1f us as %s", contest.fusion.shape, 1e6 * outcome.seconds, _outline(entrant))
     winner, best = entrants[0], outcomes[0].seconds
