@@ -9,7 +9,7 @@ from hlo.indexing import Var
 from hlo.kernel.analysis.structure import points
 from hlo.kernel.ir import Dot, Indirect, Load, Store
 
-_VECTOR_BYTES = 16
+_ALIGNMENT = 16  # bytes
 
 
 class Matrices(NamedTuple):
@@ -35,7 +35,7 @@ def as_matrices(dot: Dot, store: Store, *, aligned_rows: bool = True) -> Iterato
 
 
 def _has_aligned_rows(matrix: Matrix, dtype: DType) -> bool:
-    return all(step * dtype.itemsize % _VECTOR_BYTES == 0 for step in (matrix.leading, matrix.batch_stride))
+    return all(step * dtype.itemsize % _ALIGNMENT == 0 for step in (matrix.leading, matrix.batch_stride))
 
 
 def _in_order(store: Store, axes: Iterable[Var]) -> list[Var]:
@@ -57,6 +57,6 @@ def _matrix(access: Load | Store, batch: list[Var], rows: list[Var], columns: li
     if between is None or down is None or across is None or 1 not in (down, across):
         return None
     leading, length = (down, points(columns)) if across == 1 else (across, points(rows))
-    if access.address.offset * access.dtype.itemsize % _VECTOR_BYTES or leading < length:
+    if access.address.offset * access.dtype.itemsize % _ALIGNMENT or leading < length:
         return None
     return Matrix(points(rows), points(columns), leading, across != 1, between, access.address.offset)

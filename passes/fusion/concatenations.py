@@ -22,7 +22,7 @@ def branches(ops: Iterable[Instruction]) -> int:
 
 def holds_too_much(members: Collection[Instruction], temporaries: Iterable[Instruction]) -> bool:
     """Whether a kernel concatenates the reductions of large arrays that could be in memory one at a time."""
-    large = {value for value in temporaries if value.shape.nbytes >= _LARGE_TEMPORARY} if branches(members) else set()
+    large = {value for value in temporaries if value.shape.nbytes >= _LARGE_TEMPORARY}
     if len(large) < 2:
         return False
 

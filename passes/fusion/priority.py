@@ -265,9 +265,9 @@ class _Queue:
         self.estimator.budget.spend_on_forming(group)
         if len(group.inputs) + len(roots) > _MAX_ARRAYS:
             raise Refusal("the kernel would have too many operands")
-        if branches(group.members) > MOST_BRANCHES:
+        if (concatenated := branches(group.members)) > MOST_BRANCHES:
             raise Refusal("the kernel would choose among too many concatenated arrays")
-        if holds_too_much(group.members, (x for x in group.inputs if self._is_made_for(x, parts))):
+        if concatenated and holds_too_much(group.members, (x for x in group.inputs if self._is_made_for(x, parts))):
             raise Refusal("the arrays that it reduces and joins would all be in memory at once")
         if reads_at_several_indices(group.members, self.groups.tied):
             raise Refusal(_TIED)
