@@ -21,10 +21,17 @@ def compiled(workload, backend):
     return hlo_jit(workload.fn, backend=backend, donate_argnums=(0,) if workload.carries else ())
 
 
+def result_of_jax_jit(workload):
+    try:
+        return jax.jit(workload.fn)(*workload.args)
+    except jax.errors.JaxRuntimeError:  # on a GPU, XLA cannot compile some of the products that it gives to Triton
+        return jax.jit(workload.fn, compiler_options={"xla_gpu_enable_triton_gemm": False})(*workload.args)
+
+
 def assert_accurate(name, backend):
     workload = suite.BUILDERS[name](False)
     exact = workloads.exact_result(workload)
-    theirs = workloads.error(jax.jit(workload.fn)(*workload.args), exact)
+    theirs = workloads.error(result_of_jax_jit(workload), exact)
     # Either side may take TF32 for a product. Where XLA took none, as it may at these sizes, we are to take none.
     with jax.default_matmul_precision("highest" if theirs < FULL_F32 and backend != "cpu" else None):
         ours = workloads.error(compiled(workload, backend)(*workload.args), exact)
